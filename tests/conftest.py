@@ -1,0 +1,45 @@
+import os
+
+import pytest
+
+from harness.hosts import two_hosts
+from harness.images import write_idx
+from harness.jobs import Launcher
+
+pytest.register_assert_rewrite("harness.results")
+
+
+@pytest.fixture
+def launch(tmp_path, request):
+    launcher = Launcher(tmp_path, hardware=bool(request.node.get_closest_marker("hardware")))
+    yield launcher
+    launcher.close()
+
+
+@pytest.fixture(scope="module")
+def launch_once(tmp_path_factory):
+    """For a run that several tests of a module look at."""
+    launcher = Launcher(tmp_path_factory.mktemp("shared"))
+    yield launcher
+    launcher.close()
+
+
+@pytest.fixture
+def hosts(tmp_path, launch):
+    with two_hosts(tmp_path) as pair:
+        yield pair
+        launch.close()
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    """607 training images, which is 25 steps of 24 and a tail, and 101 test images."""
+    return write_idx(tmp_path_factory.mktemp("small"), 607, 101)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("NO_SKIPS"):
+        report.outcome, report.longrepr = "failed", f"skipped, with NO_SKIPS set: {report.longrepr[2]}"
+    return report

@@ -1,0 +1,1 @@
+"""Launch the real scripts, watch them, and compare what they wrote."""

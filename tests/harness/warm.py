@@ -1,0 +1,49 @@
+"""Run a Python command line in a fork of a process that has already imported torch.
+
+Importing takes most of a short job's time. A warm job still runs the real script under the real
+torchrun, which forks its workers (--run-path --start-method fork) in place of starting interpreters.
+"""
+
+import multiprocessing
+import multiprocessing.forkserver
+import os
+import runpy
+import sys
+from pathlib import Path
+from unittest import mock
+
+PRELOAD = ["torch._dynamo", "torchvision", "torch.distributed.run", "torch.distributed.optim", __name__]
+
+
+def start(arguments, environment, cwd, stdout, stderr):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(PRELOAD)
+    with mock.patch.dict(os.environ, OMP_NUM_THREADS="1"):
+        multiprocessing.forkserver.ensure_running()
+    process = context.Process(target=run, args=(arguments, environment, cwd, stdout, stderr))
+    process.start()
+    return process
+
+
+def run(arguments, environment, cwd, stdout, stderr):
+    for descriptor, path in ((1, stdout), (2, stderr)):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), descriptor)
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(cwd)
+    multiprocessing.set_start_method(None, force=True)
+
+    # As in a new interpreter, the script's own folder is the only example folder to import from.
+    script = Path(next(word for word in arguments if word.endswith(".py")))
+    probes = Path(__file__).parents[1] / "probes"
+    others = [path for path in sys.path if not Path(path, "support").is_dir()]
+    sys.path[:] = [str(script.parent), str(probes), *others]
+    runpy.run_path(str(probes / "sitecustomize.py"))
+
+    if arguments[0] == "-m":
+        from torch.distributed.run import main
+
+        main(["--run-path", "--start-method", "fork", *arguments[2:]])
+    else:
+        sys.argv = arguments
+        runpy.run_path(str(script), run_name="__main__")

@@ -1,0 +1,152 @@
+"""The forms that --data takes, and a user's own Dataset and model."""
+
+import functools
+import hashlib
+import http.server
+import json
+import pickle
+import re
+import shutil
+import tarfile
+import threading
+from argparse import Namespace
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from harness.images import sample, write_folders, write_idx
+from harness.jobs import LESSON_1, LESSON_3, LESSON_4, SERIES
+from harness.results import assert_same_run, metrics, weights
+from support.errors import UsageError
+from support.image_files import read_image
+from support.images import load_data
+
+
+def load(path):
+    return load_data(Namespace(data=str(path), image_size=None, seed=0))
+
+
+@pytest.mark.parametrize("inside", [".", "raw", "MNIST/raw"])
+@pytest.mark.parametrize("separator", "-.")
+@pytest.mark.parametrize("zipped", [False, True])
+def test_idx_layouts(inside, separator, zipped, tmp_path):
+    write_idx(tmp_path / inside, 50, 7, separator, zipped)
+    data = load(tmp_path)
+    assert np.array_equal(data.train.pixels[:, 0], sample("train")[0][:50])
+    assert (data.test.labels.tolist(), data.shape) == (sample("t10k")[1][:7].tolist(), (1, 28, 28))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_class_names_however_they_were_saved(encoding, tmp_path):
+    names = [f"é {number}" for number in range(10)]
+    (write_idx(tmp_path, 50, 7) / "classes.txt").write_bytes("\r\n".join([*names, ""]).encode(encoding))
+    assert load(tmp_path).classes == names
+
+
+def test_untidy_class_folders_train_a_resnet_and_predict(launch, tmp_path):
+    write_folders(tmp_path / "data", 10)
+    launch.torchrun(2, LESSON_3, 1, "--data", "data", "--model", "resnet18", "--batch_size", 6).succeeds()
+    out = tmp_path / "runs/multigpu_torchrun"
+    classes = json.loads((out / "run.json").read_text())["classes"]
+    assert classes == ["bag", "sneaker é", "trouser"] and metrics(out)[0]["test_count"] == 6
+    assert (weights(out)["conv1.weight"].shape[1], len(weights(out)["fc.bias"])) == (3, 3)
+    assert launch.python(SERIES / "predict.py", out, "data/bag/1.JPG").succeeds().stdout.strip() in classes
+
+
+@pytest.mark.parametrize("name", ["test", "Val"])
+def test_a_held_out_folder_may_lack_a_class(name, launch, tmp_path):
+    write_folders(tmp_path / "data/train", 40)
+    shutil.rmtree(write_folders(tmp_path / "data" / name, 10, "t10k") / "bag")
+    launch.python(LESSON_1, 3, "--data", "data", "--batch_size", 10, "--out", "out").succeeds()
+    row = metrics(tmp_path / "out")[-1]
+    assert row["test_count"] == 20 and row["test_accuracy"] >= 0.85
+
+
+def test_folders_that_cannot_be_used(tmp_path):
+    write_folders(tmp_path / "train", 2)
+    (write_folders(tmp_path / "test", 2) / "bag").rename(tmp_path / "test/hat")
+    with pytest.raises(UsageError, match="hat has no training images"):
+        load(tmp_path)
+    with pytest.raises(UsageError, match="0 folders of images"):
+        load(tmp_path / "train/bag")
+
+
+def test_an_image_is_read_as_a_viewer_shows_it(tmp_path):
+    pixels, turned = sample("train")[0][0], Image.Exif()
+    turned[0x0112] = 6
+    Image.fromarray(pixels.astype(np.uint16) * 257).save(tmp_path / "16 bits.png")
+    Image.fromarray(np.rot90(pixels)).save(tmp_path / "on its side.png", exif=turned)
+    Image.fromarray(np.dstack([0 * pixels, 255 - pixels])).save(tmp_path / "black on clear.png")
+    for path in tmp_path.iterdir():
+        torch.testing.assert_close(read_image(path, (1, 28, 28))[0], torch.tensor(pixels) / 127.5 - 1)
+
+
+@pytest.fixture
+def mirror(tmp_path):
+    """A loopback server for tmp_path/mirror, the paths it was asked for, and code that points at it."""
+    root, asked = write_idx(tmp_path / "mirror", 64, 8, zipped=True), []
+    batch = {"data": np.arange(64 * 3072).astype(np.uint8).reshape(64, -1), "labels": [0, 1] * 32}
+    with tarfile.open(root / "cifar.tar.gz", "w:gz") as archive:
+        for name, value in (("batch", batch), ("meta", {"label_names": ["cat", "dog"]})):
+            (root / name).write_bytes(pickle.dumps(value))
+            archive.add(root / name, f"cifar-10-batches-py/{name}")
+    md5 = {path.name: hashlib.md5(path.read_bytes()).hexdigest() for path in root.iterdir()}
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            super().do_GET()
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=root)) as server:
+        threading.Thread(target=server.serve_forever).start()
+        code = f"""
+from torchvision.datasets import CIFAR10, MNIST, FashionMNIST
+url, md5 = "http://127.0.0.1:{server.server_port}/", {md5}
+for source in (MNIST, FashionMNIST):
+    source.mirrors, source.resources = [url], [(name, md5[name]) for name, _ in source.resources]
+CIFAR10.url, CIFAR10.tgz_md5 = url + "cifar.tar.gz", md5["cifar.tar.gz"]
+CIFAR10.train_list = CIFAR10.test_list = [["batch", md5["batch"]]]
+CIFAR10.meta = dict(filename="meta", key="label_names", md5=md5["meta"])
+"""
+        yield asked, {"patch": {"code": code}, "env": {"TORCH_HOME": tmp_path / "cache", "no_proxy": "*"}}
+        server.shutdown()
+
+
+@pytest.mark.parametrize(("name", "files", "channels"), [("mnist", 4, 1), ("fashion-mnist", 4, 1), ("cifar10", 1, 3)])
+def test_a_node_downloads_once(name, files, channels, mirror, launch, tmp_path):
+    asked, options = mirror
+    launch.torchrun(3, LESSON_3, 1, "--data", name, "--batch_size", 8, "--out", "out", **options).succeeds()
+    # torchvision asks for a file twice: once to follow redirects, and once to fetch it.
+    assert (len(set(asked)), len(asked)) == (files, 2 * files)
+    assert weights(tmp_path / "out")["0.weight"].shape[1] == channels
+
+
+def test_a_failed_download(mirror, launch, tmp_path):
+    (tmp_path / "mirror/train-images-idx3-ubyte.gz").unlink()
+    launch.python(LESSON_1, "--data", "mnist", **mirror[1]).refuses("cannot download mnist")
+
+
+def test_the_readme_recipe_for_ones_own_dataset_and_model(launch, tmp_path):
+    """It has batch normalisation and random augmentation, and must still resume to the same bits."""
+    recipe = re.search(r"```python\n(.*?)```", (SERIES / "README.md").read_text(), re.DOTALL)[1]
+    definitions, changes = recipe.split("# In main():\n")
+    source = LESSON_4.read_text().replace("def ddp_setup", definitions + "def ddp_setup")
+    for line in changes.splitlines():
+        source, replaced = re.subn(rf"(?m)^    {line.split()[0]} = .*", f"    {line}", source)
+        assert replaced == 1
+    script = shutil.copytree(SERIES, tmp_path / "copy") / LESSON_4.name
+    script.write_text(source)
+
+    launch.torchrun(2, script, 2, "--out", "unbroken").succeeds()
+    stop = {"do": ["pause"], "step": 5}
+    job = launch.torchrun(2, script, 2, "--out", "out", fault=stop)
+    job.wait_for("fault")
+    job.signal_workers("SIGTERM")  # Loader workers too, as Slurm does.
+    (tmp_path / "go").touch()
+    assert "saved at step 6" in job.fails().stdout
+    launch.torchrun(2, script, 2, "--out", "out").succeeds()
+    assert_same_run(tmp_path / "out", tmp_path / "unbroken")
+    assert metrics(tmp_path / "out")[-1]["test_accuracy"] > 0.9
+    assert any("running_mean" in name for name in weights(tmp_path / "out"))

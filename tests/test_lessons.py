@@ -1,0 +1,124 @@
+"""Lessons 1 to 3: they learn, agree with each other, and write what they promise."""
+
+import json
+import os
+import pty
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from harness.images import write_idx
+from harness.jobs import LESSON_1, LESSON_2, LESSON_3, LESSON_4, LESSON_5, SERIES, listening_addresses
+from harness.results import assert_close, metrics, snapshot, weights
+
+PLAIN = ["--optimizer", "sgd", "--dropout", 0]
+
+
+@pytest.fixture(scope="module")
+def default_run(launch_once):
+    job = launch_once.torchrun(2, LESSON_3, cold=True, flags=["--standalone"]).succeeds()
+    return job, launch_once.directory / "runs/multigpu_torchrun"
+
+
+@pytest.fixture(scope="module")
+def one_process(launch_once, small):
+    launch_once.python(LESSON_1, 2, "--data", small, "--batch_size", 24, *PLAIN).succeeds()
+    return launch_once.directory / "runs/single_gpu"
+
+
+def test_the_main_job_learns_and_writes_its_results(default_run):
+    job, out = default_run
+    rows = metrics(out)
+    assert rows[-1]["test_accuracy"] >= 0.8 and rows[-1]["train_loss"] < rows[0]["train_loss"] / 2
+    assert [(r["epoch"], r["step"], r["world_size"], r["test_count"]) for r in rows] == [
+        (epoch, 5000 // 64 * epoch, 2, 1000) for epoch in range(1, 6)
+    ]
+    assert all(row["samples_per_s"] > 0 and row["test_loss"] > 0 for row in rows)
+    assert job.stdout.splitlines()[0] == "device cpu | backend gloo | world size 2 | global batch 64"
+    assert len(job.stdout.splitlines()) == 6 and job.output == job.stdout
+    assert (snapshot(out)["FORMAT"], snapshot(out)["EPOCHS_RUN"]) == (1, 5)
+    assert not any(name.startswith("module.") for name in weights(out))
+    assert json.loads((out / "run.json").read_text())["classes"][9] == "Ankle boot"
+
+
+def test_predict_names_each_image_and_draws_them(default_run, launch, tmp_path):
+    images = [SERIES / f"sample_data/images/{name}.png" for name in ("trouser", "bag", "sneaker")]
+    job = launch.python(SERIES / "predict.py", default_run[1], *images, "--picture", "p.png").succeeds()
+    assert job.stdout.splitlines() == ["Trouser", "Bag", "Sneaker"]
+    assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
+    launch.python(SERIES / "predict.py", default_run[1], "missing.png").refuses("missing.png")
+    launch.python(SERIES / "predict.py", tmp_path, images[0]).refuses("run.json")
+
+
+@pytest.mark.parametrize("processes", [1, 2, 3])
+@pytest.mark.parametrize("lesson", [LESSON_2, LESSON_3, LESSON_4, LESSON_5], ids=lambda path: path.stem)
+def test_any_number_of_processes_equals_one(lesson, processes, one_process, small, launch, tmp_path):
+    words = [2, "--data", small, "--batch-size", 24 // processes, *PLAIN, "--out", "out"]
+    if lesson == LESSON_2:
+        launch.python(lesson, *words, "--world_size", processes).succeeds()
+    else:
+        launch.torchrun(processes, lesson, *words).succeeds()
+    assert_close(tmp_path / "out", one_process, 1e-4)
+    row, expected = metrics(tmp_path / "out")[-1], metrics(one_process)[-1]
+    assert (row["step"], row["test_count"], row["world_size"]) == (50, 101, processes)
+    for name in ("test_accuracy", "test_loss", "train_loss"):
+        assert row[name] == pytest.approx(expected[name], abs=1e-4)
+
+
+def test_fewer_test_images_than_ranks(launch, tmp_path):
+    words = [1, "--data", write_idx(tmp_path / "data", 120, 2), *PLAIN]
+    launch.python(LESSON_1, *words, "--batch_size", 24, "--out", "one").succeeds()
+    launch.torchrun(3, LESSON_3, *words, "--batch_size", 8, "--out", "three").succeeds()
+    (one,), (three,) = metrics(tmp_path / "one"), metrics(tmp_path / "three")
+    assert (three["test_count"], three["test_accuracy"]) == (2, one["test_accuracy"])
+    assert three["test_loss"] == pytest.approx(one["test_loss"], abs=1e-4)
+
+
+def test_each_epoch_is_a_new_order_that_drops_only_its_tail():
+    from support.shuffle import shuffled_batches
+
+    first, second = (shuffled_batches(103, 10, 0, epoch) for epoch in (1, 2))
+    assert len(set(first.flatten().tolist())) == 100 and not first.equal(second)
+    assert shuffled_batches(103, 10, 0, 1, start=30).equal(first[3:])
+
+
+def test_copied_alone_two_runs_share_a_host_and_stay_on_loopback(launch, small, tmp_path):
+    copy = shutil.copytree(SERIES, tmp_path / "a path with spaces")
+    words = ["bash", copy / "run_example.sh", LESSON_3.name, 2, 1, "--data", small]
+    pause = {"do": ["pause"], "step": 3, "rank": "all", "times": 2}
+    jobs = [launch.command(*words, "--out", f"out {i}", fault=pause) for i in range(2)]
+    for job in jobs:
+        assert listening_addresses(job.wait_for(r"fault in process (\d+)", times=2)) == {"127.0.0.1"}
+    (tmp_path / "go").touch()
+    for job in jobs:
+        job.succeeds()
+    assert_close(tmp_path / "out 0", tmp_path / "out 1", 0)
+
+
+def test_a_terminal_gets_a_bar_and_tensorboard_gets_the_scores(launch, small, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    screen, terminal = pty.openpty()
+    subprocess.run(["stty", "cols", "100", "rows", "24"], stdin=terminal, check=True)
+    command = [sys.executable, LESSON_1, "1", "--data", small, "--out", "out", "--tensorboard"]
+    subprocess.run(command, cwd=tmp_path, env=launch.environment, stderr=terminal, check=True, timeout=120)
+    os.close(terminal)
+    assert b"0/18" in os.read(screen, 65536)
+    os.close(screen)
+    (point,) = EventAccumulator(str(tmp_path / "out/tensorboard")).Reload().Scalars("test_accuracy")
+    assert point.value == pytest.approx(metrics(tmp_path / "out")[0]["test_accuracy"])
+
+
+def test_a_second_run_of_lesson_1_keeps_the_first(launch, small, tmp_path):
+    for epochs in (2, 1):
+        launch.python(LESSON_1, epochs, "--data", small, "--model", "mlp", "--out", "out").succeeds()
+    assert (len(metrics(tmp_path / "out")), len(metrics(tmp_path / "out/previous"))) == (1, 2)
+
+
+def test_lesson_2_fails_when_a_process_is_killed(launch, small):
+    fault = {"do": ["SIGKILL"], "rank": 1, "step": 3}
+    job = launch.python(LESSON_2, "--data", small, fault=fault)
+    job.wait_for("fault")
+    job.refuses("rank 1", "SIGKILL", seconds=30)

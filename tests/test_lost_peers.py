@@ -1,0 +1,44 @@
+"""No silent hang: a node that dies, freezes, is cut off or never comes ends the job, with the cause."""
+
+from harness.jobs import LESSON_4, free_port
+
+TIMEOUT = 5
+PAUSE = {"do": ["pause"], "rank": 1, "step": 3}
+
+
+def test_a_killed_node(small, launch):
+    first, second = launch.nodes([1, 1], LESSON_4, "--data", small, fault=PAUSE)
+    second.wait_for("fault")
+    second.kill()
+    first.refuses("rank 0 lost a peer while waiting at", "backward", seconds=30)
+
+
+def test_a_frozen_worker(small, launch):
+    fault = {"do": ["SIGSTOP"], "rank": 1, "step": 3}
+    job = launch.torchrun(2, LESSON_4, "--data", small, "--timeout", TIMEOUT, fault=fault, cold=True)
+    job.wait_for("fault")
+    job.refuses("rank 0 timed out waiting for its peers at", "backward", seconds=TIMEOUT + 45)
+
+
+def test_a_cut_link(small, hosts, launch):
+    jobs = launch.nodes([1, 1], LESSON_4, 1000, "--data", small, "--timeout", TIMEOUT, hosts=hosts)
+    jobs[0].wait_for("epoch 1")
+    hosts[1].unplug()
+    for job in jobs:
+        job.wait_for("error: ", seconds=TIMEOUT + 15)
+    for job in jobs:
+        job.refuses("timed out waiting for its peers at", seconds=30)
+
+
+def test_a_worker_that_never_arrives(launch, tmp_path):
+    (tmp_path / "stuck.py").write_text("import threading; threading.Event().wait(180)")
+    flags = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    launch.torchrun(1, tmp_path / "stuck.py", flags=[*flags, "--node-rank=1"])
+    job = launch.torchrun(2, LESSON_4, "--timeout", 2, flags=[*flags, "--node-rank=0"])
+    job.refuses("waited 2 s for rank 2 to join", seconds=2 + 45)
+
+
+def test_a_launcher_that_never_arrives(launch):
+    """torchrun starts no worker until all nodes are there, so only its own limit can end this wait."""
+    flags = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}", "--rdzv-conf=timeout=2"]
+    assert "1/2 clients joined" in launch.torchrun(1, LESSON_4, flags=flags).fails(2 + 45).output

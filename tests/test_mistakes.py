@@ -1,0 +1,77 @@
+"""A mistake gets one line that names the cause and the fix. A bug keeps its traceback."""
+
+import gzip
+import struct
+
+import pytest
+
+from harness.images import write_folders, write_idx
+from harness.jobs import LESSON_1, LESSON_2, LESSON_3, LESSON_4, SERIES
+
+IMAGES = "train-images-idx3-ubyte"
+HUGE_HEADER = struct.pack(">4I", 0x803, 2**31, 2**15, 2**15) + bytes(100)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ([0], "total_epochs: needs a whole number above 0"),
+        ([1, -1], "save_every: needs"),
+        (["--batch_size", 0], "needs a whole number above 0"),
+        (["--lr", "nan"], "needs a number above 0"),
+        (["--dropout", 1], "needs a number from 0"),
+        (["--data", "nowhere"], "nowhere does not exist"),
+        (["--data", "."], "no IDX files"),
+        (["--batch_size", 3000], "global batch is 6000, but there are only 5000"),
+        (["--device", "xpu"], "Use --device cpu"),
+        (["--out", "/proc/results"], "cannot write to /proc/results"),
+    ],
+    ids=str,
+)
+def test_bad_arguments(words, cause, launch):
+    launch.torchrun(2, LESSON_3, *words).refuses(cause)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda content: b"", "not an IDX file"),
+        (lambda content: content[:9], "truncated"),
+        (lambda content: content[:-1], "holds less"),
+        (lambda content: content + b"x", "holds more"),
+        (lambda content: gzip.compress(content)[:-100], "truncated"),
+        (lambda content: HUGE_HEADER, "holds less"),
+        (lambda content: gzip.compress(HUGE_HEADER), "holds less"),
+        (lambda content: struct.pack(">4I", 0x803, 0, 28, 28), "no samples"),
+        (lambda content: struct.pack(">4I", 0x803, 1, 28, 28) + bytes(784), "one label for each image"),
+    ],
+)
+def test_bad_idx_files(spoil, cause, launch, tmp_path):
+    path = write_idx(tmp_path / "data", 64, 8) / IMAGES
+    path.write_bytes(spoil(path.read_bytes()))
+    launch.python(LESSON_1, "--data", "data").refuses(IMAGES, cause)
+
+
+def test_an_image_that_only_a_loader_worker_finds_unreadable(launch, tmp_path):
+    path = write_folders(tmp_path / "data", 8) / "bag/4.png"
+    path.write_bytes(path.read_bytes()[:100])  # The header is whole.
+    launch.torchrun(2, LESSON_3, "--data", "data", "--batch_size", 3).refuses("bag/4.png", "damaged")
+
+
+def test_wrong_launchers(launch):
+    launch.python(LESSON_3).refuses("needs torchrun")
+    launch.torchrun(2, LESSON_1).refuses("2 copies")
+    launch.torchrun(2, LESSON_2).refuses("2 copies", "--world_size")
+    launch.torchrun(3, LESSON_4, "--global_batch_size", 2).refuses("--global_batch_size 2", "3 ranks")
+    launch.command("bash", SERIES / "run_example.sh", "lesson.py").refuses("no lesson.py")
+    launch.command("bash", SERIES / "run_example.sh", 0).refuses("PROCESSES is 0")
+
+
+def test_one_line_from_real_interpreters_too(launch):
+    launch.torchrun(2, LESSON_3, "--data", "nowhere", cold=True).refuses("nowhere")
+    launch.python(LESSON_2, "--data", "nowhere").refuses("nowhere")
+
+
+def test_a_bug_keeps_its_traceback(launch, small):
+    job = launch.torchrun(2, LESSON_3, "--data", small, fault={"do": ["raise"], "rank": 1, "step": 2}).fails()
+    assert "ZeroDivisionError: a bug" in job.output and "optimizer.step()" in job.output
