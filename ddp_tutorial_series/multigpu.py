@@ -1,6 +1,6 @@
 """Lesson 2: start a process for each device, and let DDP average their gradients.
 
-    python multigpu.py
+python multigpu.py
 """
 
 import tempfile

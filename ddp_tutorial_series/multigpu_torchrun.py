@@ -1,6 +1,6 @@
 """Lesson 3: let torchrun start the processes, and survive the loss of one.
 
-    torchrun --standalone --nproc-per-node 2 --max-restarts 3 multigpu_torchrun.py
+torchrun --standalone --nproc-per-node 2 --max-restarts 3 multigpu_torchrun.py
 """
 
 from argparse import Namespace

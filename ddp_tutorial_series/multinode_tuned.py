@@ -1,6 +1,6 @@
 """Lesson 5: lesson 4 with the options that can make it faster, and a profiler to tell which do.
 
-    torchrun --standalone --nproc-per-node 2 multinode_tuned.py --accumulate 4 --profile
+torchrun --standalone --nproc-per-node 2 multinode_tuned.py --accumulate 4 --profile
 """
 
 from argparse import Namespace

@@ -1,6 +1,6 @@
 """Classify images with a finished run, printing one class name a line.
 
-    python predict.py runs/multigpu_torchrun sample_data/images/*.png --picture predictions.png
+python predict.py runs/multigpu_torchrun sample_data/images/*.png --picture predictions.png
 """
 
 import math

@@ -1,6 +1,6 @@
 """Lesson 1: train and evaluate in one process, on any accelerator or the CPU.
 
-    python single_gpu.py
+python single_gpu.py
 """
 
 from argparse import Namespace

@@ -99,7 +99,9 @@ def mirror(tmp_path):
             asked.append(self.path)
             super().do_GET()
 
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=root)) as server:
+    with http.server.ThreadingHTTPServer(
+        ("127.0.0.1", 0), functools.partial(Handler, directory=root)
+    ) as server:
         threading.Thread(target=server.serve_forever).start()
         code = f"""
 from torchvision.datasets import CIFAR10, MNIST, FashionMNIST
@@ -114,7 +116,9 @@ CIFAR10.meta = dict(filename="meta", key="label_names", md5=md5["meta"])
         server.shutdown()
 
 
-@pytest.mark.parametrize(("name", "files", "channels"), [("mnist", 4, 1), ("fashion-mnist", 4, 1), ("cifar10", 1, 3)])
+@pytest.mark.parametrize(
+    ("name", "files", "channels"), [("mnist", 4, 1), ("fashion-mnist", 4, 1), ("cifar10", 1, 3)]
+)
 def test_a_node_downloads_once(name, files, channels, mirror, launch, tmp_path):
     asked, options = mirror
     launch.torchrun(3, LESSON_3, 1, "--data", name, "--batch_size", 8, "--out", "out", **options).succeeds()

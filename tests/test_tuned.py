@@ -52,7 +52,9 @@ def test_resume_is_exact_with_the_loss_scaler(words, launch, tmp_path):
     assert scaler == snapshot(tmp_path / "unbroken")["SCALER_STATE"] and scaler["_growth_tracker"] > 0
 
 
-@pytest.mark.parametrize("option", ["--precision=bf16", "--precision=fp16", "--compress=bf16", "--compress=fp16"])
+@pytest.mark.parametrize(
+    "option", ["--precision=bf16", "--precision=fp16", "--compress=bf16", "--compress=fp16"]
+)
 def test_lower_precision_changes_the_bits_but_not_the_result(option, baseline, plain, launch, tmp_path):
     launch.torchrun(2, LESSON_5, *plain, option).succeeds()
     assert not weights(tmp_path / "out")["1.weight"].equal(weights(baseline)["1.weight"])

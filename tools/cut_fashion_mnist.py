@@ -1,6 +1,6 @@
 """Cut the shipped image sample from Debian's dataset-fashion-mnist package.
 
-    python tools/cut_fashion_mnist.py && python tools/sync_support.py
+python tools/cut_fashion_mnist.py && python tools/sync_support.py
 """
 
 import argparse

@@ -48,7 +48,7 @@ class Results:
             raise UsageError(f"another job is writing to {self.out}. Wait for it, or choose another --out.")
         if not resumes and (self.out / "snapshot.pt").exists():
             raise UsageError(f"{self.out / 'snapshot.pt'} belongs to another job. Choose another --out.")
-        if args.tensorboard:
+        if self.settings.get("tensorboard"):
             try:
                 from torch.utils.tensorboard import SummaryWriter
             except ImportError as error:

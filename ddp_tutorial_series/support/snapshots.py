@@ -16,7 +16,14 @@ from .progress import Progress
 from .results import Results, require_finite
 
 FORMAT = 1
-POSITION = {"EPOCHS_RUN": int, "STEP": int, "SAMPLES": int, "LOSS_SUM": float, "SECONDS": float, "HISTORY": list}
+POSITION = {
+    "EPOCHS_RUN": int,
+    "STEP": int,
+    "SAMPLES": int,
+    "LOSS_SUM": float,
+    "SECONDS": float,
+    "HISTORY": list,
+}
 CONTENTS = POSITION | {"MODEL_STATE": dict, "OPTIMIZER_STATE": dict, "SETTINGS": dict, "DATA": str}
 # Of the flags that a script has, these say which job it is...
 IDENTITY = ("model", "optimizer", "seed", "hidden_size", "layers", "table_rows", "embedding_dim")

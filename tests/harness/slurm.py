@@ -43,7 +43,9 @@ class Cluster:
 
     def ask(self, *words):
         command = ["ip", "netns", "exec", self.host.name, *words]
-        return subprocess.run(command, env=os.environ | self.env, capture_output=True, text=True, timeout=60).stdout
+        return subprocess.run(
+            command, env=os.environ | self.env, capture_output=True, text=True, timeout=60
+        ).stdout
 
     def state(self, job):
         return self.ask("squeue", "--noheader", "--states=all", "--format=%T", f"--jobs={job}").strip()
@@ -56,7 +58,9 @@ def one_node_cluster(launch):
     with namespace() as name, tempfile.TemporaryDirectory() as directory:
         ip("-n", name, "address", "add", "192.0.2.1/32", "dev", "lo")  # Or getaddrinfo finds no address.
         home = Path(directory)
-        (home / "slurm.conf").write_text(CONFIGURATION.format(node=socket.gethostname().split(".")[0], home=home))
+        (home / "slurm.conf").write_text(
+            CONFIGURATION.format(node=socket.gethostname().split(".")[0], home=home)
+        )
         (home / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
         (home / "munge.key").write_bytes(os.urandom(128))
         cluster = Cluster(launch, Host(name, "127.0.0.1", launch.directory), home)

@@ -1,0 +1,198 @@
+"""Classify the rows of a table with an embedding table on parameter servers, under a DDP head.
+
+    python main.py
+    torchrun --standalone --nproc-per-node 3 main.py
+
+The last --servers ranks are the servers. The others are trainers.
+"""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed.autograd as dist_autograd
+import torch.distributed.nn as dist_nn
+import torch.distributed.optim as dist_optim
+import torch.nn.functional as F
+from torch.distributed import rpc
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+from features import UNSEEN, Split, load_splits
+from hybrid_model import HybridModel, build_head, build_table, shard_rows
+from support.cli import SAMPLE_DATA, Parser, count, number
+from support.console import say, show_progress
+from support.errors import UsageError, one_line_errors
+from support.heartbeat import watching_peers
+from support.job import gather, join_job
+from support.memory import keep_freed_memory
+from support.parts import Part, StandIn, collect_state, own_module
+from support.progress import Progress
+from support.repeatable import seed_from
+from support.results import Results
+from support.rpc_job import publish, role_device, rpc_options
+from support.rpc_launch import launch
+from support.shuffle import shuffled_batches
+from support.snapshots import newest_snapshot, resume, save_snapshot
+from table import add_format_arguments
+
+OPTIMIZERS = {"adagrad": torch.optim.Adagrad, "sgd": torch.optim.SGD}  # Adam takes no sparse gradients.
+
+
+def rpc_setup(name: str, device: torch.device, timeout: timedelta) -> None:
+    if device.type != "cpu":
+        torch.accelerator.set_device_index(device.index)
+    # The servers keep the table in main memory, so the group of everyone is a CPU group.
+    backend = dist.get_default_backend_for_device("cpu")
+    store, rank, world_size = join_job(timeout, device.type if name.startswith("trainer") else None)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
+    rpc.init_rpc(name, rank=rank, world_size=world_size, rpc_backend_options=rpc_options(store, timeout))
+
+
+def train(
+    model: HybridModel,
+    optimizer: dist_optim.DistributedOptimizer,
+    data: Split,
+    progress: Progress,
+    trainers: dist.ProcessGroup,
+    args: Namespace,
+) -> None:
+    """Train for one epoch."""
+    device, global_batch = next(model.parameters()).device, args.batch_size * trainers.size()
+    batches = shuffled_batches(len(data), global_batch, args.seed, progress.epoch)
+    seed_from(device, args.seed, progress.epoch, trainers.rank())
+    loss_sum = 0.0
+
+    model.train()
+    for samples in show_progress(batches[:, trainers.rank() :: trainers.size()], len(batches), progress.epoch):
+        ids, offsets, labels = data.batch(samples)
+        with dist_autograd.context() as context:
+            loss = F.cross_entropy(model(ids, offsets), labels.to(device))
+            # One backward pass: DDP averages the head's gradients, and the table's go to the servers.
+            dist_autograd.backward(context, [loss])
+            optimizer.step(context)
+        # A server updates when the last trainer has stepped. Waiting for this sum keeps the next look-up after it.
+        total = loss.detach() * len(labels)
+        dist.all_reduce(total, group=trainers)
+        loss_sum += total.item()
+        progress.advance(global_batch)
+    progress.add_loss(loss_sum)
+
+
+@torch.no_grad()
+def evaluate(model: HybridModel, data: Split, trainers: dist.ProcessGroup) -> dict[str, float]:
+    """Score every held-out row once. A label that training never saw is wrong, and adds no loss."""
+    device = next(model.parameters()).device
+    totals = torch.zeros(3, dtype=torch.float64, device=device)
+    model.eval()
+    for samples in torch.arange(len(data))[trainers.rank() :: trainers.size()].split(256):
+        if len(samples):
+            ids, offsets, labels = data.batch(samples)
+            logits, labels = model(ids, offsets), labels.to(device)
+            totals[0] += F.cross_entropy(logits, labels, ignore_index=UNSEEN, reduction="sum")
+            totals[1] += (logits.argmax(dim=1) == labels).sum()
+            totals[2] += len(labels)
+    dist.all_reduce(totals, group=trainers)
+    loss_sum, correct, seen = totals.tolist()
+    return {"test_loss": loss_sum / seen, "test_accuracy": correct / seen, "test_count": int(seen)}
+
+
+def build_part(trainers: int, device: torch.device, results: Results, args: Namespace) -> Progress:
+    """A trainer builds the head and a server its shard. Each takes its share of any snapshot."""
+    if dist.get_rank() < trainers:
+        name, rows, senders = "head", slice(None), 1  # DDP has averaged the gradients already.
+        module = build_head(len(results.facts["classes"]), args).to(device)
+    else:
+        name, rows, senders = (
+            "table",
+            shard_rows(args.table_rows, args.servers)[dist.get_rank() - trainers],
+            trainers,
+        )
+        module = build_table(rows.stop - rows.start, args)
+    part = Part(name, module, OPTIMIZERS[args.optimizer](module.parameters(), lr=args.lr), senders)
+    publish(part)
+    if snapshot := newest_snapshot(results):
+        part.load(snapshot, rows)
+        return resume(results, snapshot, args.epochs)
+    return Progress()
+
+
+def run_trainer(
+    splits: list[Split], results: Results, progress: Progress, trainers: dist.ProcessGroup, args: Namespace
+) -> None:
+    head, servers = own_module(), [f"server{i}" for i in range(args.servers)]
+    device = next(head.parameters()).device
+    say(
+        f"device {device} | backend {dist.get_backend(trainers)} | world size {dist.get_world_size()} "
+        f"| global batch {args.batch_size * trainers.size()}\n{results.facts['data']}"
+    )
+    # own_module returns the shard that the server has built, so all trainers get the same one.
+    shards = [dist_nn.RemoteModule(f"{server}/cpu", own_module) for server in servers]  # type: ignore[arg-type]
+    ddp_head = DDP(head, device_ids=None if device.type == "cpu" else [device.index], process_group=trainers)
+    model = HybridModel(shards, args.table_rows, ddp_head)
+    parameters = [rref for shard in shards for rref in shard.remote_parameters()]
+    parameters += [rpc.RRef(parameter) for parameter in head.parameters()]
+    optimizer = dist_optim.DistributedOptimizer(StandIn, parameters, trainer=trainers.rank())
+
+    while progress.epochs_run < args.epochs:
+        train(model, optimizer, splits[0], progress, trainers, args)
+        # The bare head, because the trainers' shares of the held-out rows differ in length.
+        results.record(progress, evaluate(HybridModel(shards, args.table_rows, head), splits[1], trainers))
+        if results.writer:  # The others cannot change the table meanwhile: a step needs every trainer.
+            save_snapshot(results, progress, *collect_state(["trainer0", *servers]))
+    if results.writer:
+        results.save_checkpoint(collect_state(["trainer0", *servers])[0])
+
+
+@one_line_errors
+def main(args: Namespace) -> None:
+    rank, world_size = launch(args, args.trainers + args.servers)
+    args.trainers = world_size - args.servers
+    if args.trainers < 1:
+        raise UsageError(f"{world_size} processes leave no trainer beside {args.servers} servers. Start more.")
+    is_trainer, timeout = rank < args.trainers, timedelta(seconds=args.timeout)
+    device = role_device(args.device, ranks=range(args.trainers))
+    rpc_setup(f"trainer{rank}" if is_trainer else f"server{rank - args.trainers}", device, timeout)
+    # Every rank must call new_group, members or not.
+    trainers = dist.new_group(list(range(args.trainers)), timeout, dist.get_default_backend_for_device(device))
+    torch.sparse.check_sparse_tensor_invariants.disable()  # As by default. Saying so avoids a warning.
+    keep_freed_memory()
+
+    with watching_peers(args.timeout) as everyone:
+        *splits, facts = load_splits(args) if is_trainer else [None]
+        dist.barrier(everyone)
+        first_trainers_facts = gather(facts, args.timeout)[0]
+        results = Results(args, facts or first_trainers_facts, writer=rank == 0, resumes=True)
+        progress = build_part(args.trainers, device, results, args)
+        dist.barrier(everyone)
+        if is_trainer:
+            run_trainer(splits, results, progress, trainers, args)
+        # A server has no loop. Its RPC threads answer calls until the trainers have finished.
+    dist.destroy_process_group()
+
+
+def arguments() -> Parser:
+    parser = Parser(__doc__)
+    rows = number(int, lambda n: 1024 <= n < 2**32, "a whole number from 1024 up to 2**32")
+    parser.add_argument(
+        "--data", type=Path, default=SAMPLE_DATA / "topics.csv", help="CSV or TSV, gzipped or not"
+    )
+    parser.add_argument("--test_data", type=Path, help="held-out table (default: a fifth of --data)")
+    parser.add_argument("--label", help="column to predict (default: label, class, category or target)")
+    parser.add_argument("--columns", nargs="+", help="columns to predict it from (default: all others)")
+    add_format_arguments(parser)
+    parser.add_argument("--servers", type=count, default=1, help="processes that share the table")
+    parser.add_argument("--trainers", type=count, default=2, help="to start, without torchrun")
+    parser.add_argument("--epochs", type=count, default=5, help="epochs to train in all")
+    parser.add_argument("--table_rows", type=rows, default=2**17, help="rows that features are hashed to")
+    parser.add_argument("--embedding_dim", type=count, default=64, help="numbers in a row")
+    parser.add_training(batch_size=32, dropout=0.3, rates={"adagrad": 0.1, "sgd": 2.0})
+    parser.add_timeout()
+    return parser
+
+
+if __name__ == "__main__":
+    main(arguments().parse())

@@ -1,0 +1,146 @@
+"""Trainers compute gradients. A server owns the weights and the optimizer, and updates them.
+
+    python batch_update_server.py --mode async
+    torchrun --standalone --nproc-per-node 3 batch_update_server.py
+
+Rank 0 is the server, whose code is in update_servers.py.
+"""
+
+from __future__ import annotations
+
+import statistics
+from argparse import Namespace
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed import rpc
+
+from support.cli import Parser, count, whole
+from support.console import announce, say
+from support.errors import UsageError, one_line_errors
+from support.flat import flatten, unflatten
+from support.heartbeat import watching_peers
+from support.image_data import ImageData
+from support.images import add_image_arguments, load_data
+from support.job import gather, join_job
+from support.loading import load_batch
+from support.memory import keep_freed_memory
+from support.models import build_model
+from support.repeatable import seed_from
+from support.results import Results
+from support.rpc_job import publish, published, role_device, rpc_options
+from support.rpc_launch import add_by_hand_arguments, launch
+from support.scoring import as_scores, score
+from support.shuffle import shuffled_batches
+from support.snapshots import newest_snapshot, resume, save_snapshot
+from update_servers import AsyncServer, SyncServer
+
+SERVERS = {"sync": SyncServer, "async": AsyncServer}
+
+
+def rpc_setup(device: torch.device, timeout: timedelta) -> None:
+    if device.type != "cpu":
+        torch.accelerator.set_device_index(device.index)
+    # Wherever the trainers compute, the workers send each other only CPU tensors.
+    backend = dist.get_default_backend_for_device("cpu")
+    store, rank, world_size = join_job(timeout, None)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
+    name = f"trainer{rank - 1}" if rank else "server"
+    rpc.init_rpc(name, rank=rank, world_size=world_size, rpc_backend_options=rpc_options(store, timeout))
+
+
+def train(server: rpc.RRef, model: nn.Module, data: ImageData, epoch: int, args: Namespace) -> None:
+    """Compute a gradient for each batch that the server hands out, and end with its newest weights."""
+    trainer, trainers = dist.get_rank() - 1, dist.get_world_size() - 1
+    parameters, buffers = list(model.parameters()), list(model.buffers())
+    device = parameters[0].device
+    batches = shuffled_batches(len(data.train), args.batch_size * trainers, args.seed, epoch)
+
+    model.train()
+    weights, batch = server.rpc_sync().exchange(trainer, None, 0.0)
+    while batch is not None:
+        unflatten(weights, into=parameters + buffers)
+        step, share = divmod(batch, trainers)
+        images, labels = load_batch(data.train, batches[step, share::trainers], device, args.seed, epoch)
+        seed_from(device, args.seed, epoch, batch)
+        loss = F.cross_entropy(model(images), labels)
+        gradients = torch.autograd.grad(loss, parameters)
+        weights, batch = server.rpc_sync().exchange(trainer, flatten([*gradients, *buffers]), loss.item())
+    unflatten(weights, into=parameters + buffers)
+
+
+def run_trainer(
+    model: nn.Module, data: ImageData, results: Results, everyone: dist.ProcessGroup, args: Namespace
+) -> None:
+    snapshot = newest_snapshot(results)
+    epochs_run = resume(results, snapshot, args.epochs).epochs_run if snapshot else 0
+    held_out = torch.arange(len(data.test))[dist.get_rank() - 1 :: dist.get_world_size() - 1]
+    for epoch in range(epochs_run + 1, args.epochs + 1):
+        dist.barrier(everyone)  # The server is ready.
+        train(rpc.remote("server", published), model, data, epoch, args)
+        dist.all_reduce(score(model.eval(), data, held_out, args), group=everyone)
+
+
+def run_server(
+    model: nn.Module, data: ImageData, results: Results, everyone: dist.ProcessGroup, args: Namespace
+) -> None:
+    server = SERVERS[args.mode](model, dist.get_world_size() - 1, len(data.train), args)
+    if snapshot := newest_snapshot(results, like=model.state_dict()):
+        model.load_state_dict(snapshot.pop("MODEL_STATE"))
+        server.optimizer.load_state_dict(snapshot.pop("OPTIMIZER_STATE"))
+        server.progress = resume(results, snapshot, args.epochs)
+    publish(server)
+
+    while server.progress.epochs_run < args.epochs:
+        server.start_epoch()
+        dist.barrier(everyone)
+        totals = torch.zeros(3, dtype=torch.float64)
+        dist.all_reduce(totals, group=everyone)  # Until the scores come, RPC threads serve the trainers.
+        staleness = {
+            "max_staleness": max(server.staleness),
+            "mean_staleness": statistics.fmean(server.staleness),
+        }
+        results.record(server.progress, as_scores(totals) | staleness)
+        if args.mode == "async":
+            say("  staleness: mean {mean_staleness:.2f}, most {max_staleness}".format(**staleness))
+        save_snapshot(results, server.progress, model.state_dict(), server.optimizer.state_dict())
+    results.save_checkpoint(model.state_dict())
+
+
+@one_line_errors
+def main(args: Namespace) -> None:
+    rank, world_size = launch(args, args.world_size)
+    if world_size < 2:
+        raise UsageError("one process cannot be both the server and a trainer. Start 2 or more.")
+    device = role_device(args.device, ranks=range(1, world_size))
+    rpc_setup(device, timedelta(seconds=args.timeout))
+    announce(gather(device, args.timeout)[1], args.batch_size * (world_size - 1 if args.mode == "sync" else 1))
+    keep_freed_memory()
+
+    with watching_peers(args.timeout) as everyone:
+        data = load_data(args)
+        results = Results(args, data.facts, writer=rank == 0, resumes=True)
+        torch.manual_seed(args.seed)
+        model = build_model(args, data.shape, data.classes).to(device)
+        (run_trainer if rank else run_server)(model, data, results, everyone, args)
+    dist.destroy_process_group()
+
+
+def arguments() -> Parser:
+    parser = Parser(__doc__)
+    parser.add_argument("--epochs", type=count, default=3, help="epochs to train in all")
+    parser.add_argument("--mode", choices=SERVERS, default="sync", help="average gradients, or apply each")
+    parser.add_argument(
+        "--max_staleness", type=whole, default=4, help="async: most updates a gradient may miss"
+    )
+    add_image_arguments(parser)
+    add_by_hand_arguments(parser)
+    parser.add_timeout()
+    return parser
+
+
+if __name__ == "__main__":
+    main(arguments().parse())

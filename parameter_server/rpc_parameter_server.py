@@ -1,0 +1,158 @@
+"""The model lives on a server. Trainers send it batches, and drive its backward pass over RPC.
+
+    python rpc_parameter_server.py
+    torchrun --standalone --nproc-per-node 3 rpc_parameter_server.py
+    python rpc_parameter_server.py --world_size 2 --rank 0     (and --rank 1 in another terminal)
+
+Rank 0 is the server.
+"""
+
+from __future__ import annotations
+
+import copy
+import threading
+from argparse import Namespace
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+import torch.distributed.autograd as dist_autograd
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed import rpc
+
+from support.cli import Parser, count
+from support.console import announce
+from support.devices import CPU
+from support.errors import UsageError, one_line_errors
+from support.heartbeat import watching_peers
+from support.image_data import ImageData
+from support.images import add_image_arguments, load_data
+from support.job import join_job
+from support.loading import load_batches
+from support.memory import keep_freed_memory
+from support.models import build_model, build_optimizer, set_learning_rate
+from support.placement import server_devices, spread
+from support.progress import Progress
+from support.results import Results
+from support.rpc_job import publish, published, rpc_options
+from support.rpc_launch import add_by_hand_arguments, launch
+from support.scoring import as_scores, score
+from support.shuffle import shuffled_batches
+from support.snapshots import newest_snapshot, resume, save_snapshot
+
+
+def rpc_setup(device: torch.device, timeout: timedelta) -> None:
+    if device.type != "cpu":
+        torch.accelerator.set_device_index(device.index)
+    # Wherever the server computes, the workers send each other only CPU tensors.
+    backend = dist.get_default_backend_for_device("cpu")
+    store, rank, world_size = join_job(timeout, None)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
+    name = f"trainer{rank - 1}" if rank else "server"
+    rpc.init_rpc(name, rank=rank, world_size=world_size, rpc_backend_options=rpc_options(store, timeout))
+
+
+class ParameterServer:
+    """Trainers call `forward` and `update` at the same time, each on an RPC thread of its own."""
+
+    def __init__(self, model: nn.Module, trainers: int, samples: int, args: Namespace) -> None:
+        # A backward pass needs the weights that its forward pass used, and another trainer's update may
+        # fall between the two. So each trainer works on a copy, and the model itself only ever evaluates.
+        self.copies = [copy.deepcopy(model).train() for _ in range(trainers)]
+        self.model, self.optimizer = model.eval(), build_optimizer(args, model.parameters())
+        self.progress, self.samples, self.args = Progress(), samples, args
+        self.lock = threading.Lock()  # Held to read or change the weights, never for a whole step.
+
+    def forward(self, trainer: int, images: torch.Tensor) -> torch.Tensor:
+        own = self.copies[trainer]
+        with self.lock:
+            own.load_state_dict(self.model.state_dict())
+        return own(images.to(next(own.parameters()).device)).cpu()
+
+    def update(self, trainer: int, context: int, loss: float) -> None:
+        own, gradients = self.copies[trainer], dist_autograd.get_gradients(context)
+        with self.lock:
+            for parameter, twin in zip(self.model.parameters(), own.parameters(), strict=True):
+                parameter.grad = gradients.get(twin)
+            for buffer, newer in zip(self.model.buffers(), own.buffers(), strict=True):
+                buffer.copy_(newer)
+            epochs_done = self.progress.epochs_run + self.progress.samples / self.samples
+            set_learning_rate(self.optimizer, self.args, epochs_done / self.args.epochs)
+            self.optimizer.step()
+            self.progress.advance(self.args.batch_size)
+            self.progress.add_loss(loss * self.args.batch_size)
+
+
+def train(server: rpc.RRef, data: ImageData, epoch: int, args: Namespace) -> None:
+    """Train on this trainer's share of one epoch, without waiting for the other trainers."""
+    trainer, trainers = dist.get_rank() - 1, dist.get_world_size() - 1
+    batches = shuffled_batches(len(data.train), args.batch_size * trainers, args.seed, epoch)
+    for images, labels in load_batches(data.train, batches[:, trainer::trainers], CPU, args, epoch):
+        with dist_autograd.context() as context:
+            loss = F.cross_entropy(server.rpc_sync().forward(trainer, images), labels)
+            dist_autograd.backward(context, [loss])  # Carries on in the server, where the gradients stay.
+            server.rpc_sync().update(trainer, context, loss.item())
+
+
+def run_trainer(data: ImageData, results: Results, everyone: dist.ProcessGroup, args: Namespace) -> None:
+    snapshot = newest_snapshot(results)
+    epochs_run = resume(results, snapshot, args.epochs).epochs_run if snapshot else 0
+    for epoch in range(epochs_run + 1, args.epochs + 1):
+        dist.barrier(everyone)  # The server is ready.
+        train(rpc.remote("server", published), data, epoch, args)
+        dist.barrier(everyone)
+
+
+def run_server(
+    data: ImageData, results: Results, everyone: dist.ProcessGroup, devices: list[torch.device], args: Namespace
+) -> None:
+    torch.manual_seed(args.seed)
+    model = spread(build_model(args, data.shape, data.classes), devices)
+    server = ParameterServer(model, dist.get_world_size() - 1, len(data.train), args)
+    if snapshot := newest_snapshot(results, like=model.state_dict()):
+        model.load_state_dict(snapshot.pop("MODEL_STATE"))
+        server.optimizer.load_state_dict(snapshot.pop("OPTIMIZER_STATE"))
+        server.progress = resume(results, snapshot, args.epochs)
+    publish(server)
+
+    while server.progress.epochs_run < args.epochs:
+        dist.barrier(everyone)
+        dist.barrier(everyone)  # Between these two, the trainers run an epoch.
+        results.record(server.progress, as_scores(score(model, data, torch.arange(len(data.test)), args)))
+        save_snapshot(results, server.progress, model.state_dict(), server.optimizer.state_dict())
+    results.save_checkpoint(model.state_dict())
+
+
+@one_line_errors
+def main(args: Namespace) -> None:
+    rank, world_size = launch(args, args.world_size)
+    if world_size < 2:
+        raise UsageError("one process cannot be both the server and a trainer. Start 2 or more.")
+    devices = server_devices(args.device, args.num_gpus) if rank == 0 else [CPU]
+    rpc_setup(devices[0], timedelta(seconds=args.timeout))
+    announce(" and ".join(map(str, devices)), args.batch_size)
+    keep_freed_memory()
+
+    with watching_peers(args.timeout) as everyone:
+        data = load_data(args)
+        results = Results(args, data.facts, writer=rank == 0, resumes=True)
+        if rank == 0:
+            run_server(data, results, everyone, devices, args)
+        else:
+            run_trainer(data, results, everyone, args)
+    dist.destroy_process_group()
+
+
+def arguments() -> Parser:
+    parser = Parser(__doc__)
+    parser.add_argument("--epochs", type=count, default=3, help="epochs to train in all")
+    parser.add_argument("--num_gpus", type=int, choices=[0, 1, 2], help="for the model (default: 1, if any)")
+    add_image_arguments(parser)
+    add_by_hand_arguments(parser)
+    parser.add_timeout()
+    return parser
+
+
+if __name__ == "__main__":
+    main(arguments().parse())

@@ -1,0 +1,1 @@
+"""The trainers, servers, workload and metrics of sparse_rpc_benchmark.py."""

@@ -1,0 +1,127 @@
+"""Time DDP with dense gradients all-reduced, and sparse ones averaged by a parameter server.
+
+    python sparse_rpc_benchmark.py
+    torchrun --standalone --nproc-per-node 3 sparse_rpc_benchmark.py --table_rows 1000000
+
+The first --servers ranks are the servers. The others run each --trainer, in turns, on the same batches.
+"""
+
+from argparse import Namespace
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed import rpc
+
+from sparse_rpc.device_maps import device_maps, server_device
+from sparse_rpc.metrics import Metrics
+from sparse_rpc.report import Findings, findings, report
+from sparse_rpc.servers import SERVERS
+from sparse_rpc.trainers import TRAINERS
+from sparse_rpc.workload import make_batch
+from support.cli import Parser, count, non_negative, positive, whole
+from support.errors import UsageError, one_line_errors
+from support.heartbeat import watching_peers
+from support.job import gather, join_job, require_same
+from support.memory import keep_freed_memory
+from support.results import Results
+from support.rpc_job import publish, role_device, rpc_options
+from support.rpc_launch import add_by_hand_arguments, launch
+
+STEPS_A_TURN = 10
+LOCAL_SETTINGS = ("out", "device", "rank", "world_size", "master_addr", "master_port", "timeout")
+
+
+def rpc_setup(name: str, device: torch.device, timeout: timedelta, args: Namespace) -> None:
+    if device.type != "cpu":
+        torch.accelerator.set_device_index(device.index)
+    # Servers may have no accelerator, so the group of everyone is a CPU group.
+    backend = dist.get_default_backend_for_device("cpu")
+    store, rank, world_size = join_job(timeout, device.type if name.startswith("trainer") else None)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
+    maps = device_maps(store, rank, args.servers, device) if args.device_rpc else None
+    options = rpc_options(store, timeout, device_maps=maps)
+    rpc.init_rpc(name, rank=rank, world_size=world_size, rpc_backend_options=options)
+
+
+def run_trainer(group: dist.ProcessGroup, device: torch.device, args: Namespace) -> Findings:
+    backend = dist.get_backend(group)
+    names = args.trainer or [name for name in TRAINERS if name != "ddp_sparse" or backend == "gloo"]
+    if "ddp_sparse" in names and backend != "gloo":
+        raise UsageError(f"{backend} cannot all-reduce sparse gradients. Leave out --trainer ddp_sparse.")
+    if group.rank() == 0:
+        print(
+            f"device {device} | backend {backend} | {group.size()} trainers | {args.servers} servers",
+            flush=True,
+        )
+
+    trainers = {name: TRAINERS[name](group, device, args) for name in names}
+    steps = range(args.warm_up + args.steps)
+    # In turns, so that a change in the machine's speed falls on all alike.
+    for start in steps[::STEPS_A_TURN]:
+        batches = [make_batch(args, group.rank(), step) for step in steps[start : start + STEPS_A_TURN]]
+        for trainer in trainers.values():
+            for batch in batches:
+                trainer.train_step(batch)
+    return findings(trainers)
+
+
+@one_line_errors
+def main(args: Namespace) -> None:
+    rank, world_size = launch(args, args.world_size)
+    trainer_ranks, timeout = range(args.servers, world_size), timedelta(seconds=args.timeout)
+    if not trainer_ranks:
+        raise UsageError(f"{world_size} processes leave no trainer beside {args.servers} servers. Start more.")
+    is_server, device = rank < args.servers, role_device(args.device, trainer_ranks)
+    if args.device_rpc:
+        # Naming the type turns too few devices into an error, where `auto` would fall back to the CPU.
+        shared = server_device(args.device)
+        device = shared if is_server else role_device(shared.type, trainer_ranks)
+    rpc_setup(f"server{rank}" if is_server else f"trainer{rank - args.servers}", device, timeout, args)
+    # Every rank must call new_group, members or not.
+    group = dist.new_group(list(trainer_ranks), timeout, dist.get_default_backend_for_device(device))
+    keep_freed_memory()
+
+    with watching_peers(args.timeout) as everyone:
+        results = Results(args, {}, writer=rank == 0)
+        metrics = Metrics(args.warm_up)
+        if is_server:
+            publish(SERVERS[args.server](len(trainer_ranks), device, metrics))
+        require_same({k: v for k, v in results.settings.items() if k not in LOCAL_SETTINGS}, args.timeout)
+        found = metrics if is_server else run_trainer(group, device, args)
+        dist.barrier(everyone)  # Until the trainers get here, the servers' RPC threads answer them.
+        everything = gather(found, args.timeout)
+        if rank == 0:
+            report(everything[: args.servers], everything[args.servers :], results.settings, args)
+    dist.destroy_process_group()
+
+
+def arguments() -> Parser:
+    parser = Parser(__doc__)
+    parser.add_argument(
+        "--trainer", nargs="+", choices=TRAINERS, help="(default: all that the backend can run)"
+    )
+    parser.add_argument("--server", choices=SERVERS, default="average", help="how gradients are combined")
+    parser.add_argument("--servers", type=count, default=1, help="processes that share the rows")
+    parser.add_argument("--device_rpc", action="store_true", help="send CUDA tensors through RPC as they are")
+    parser.add_argument("--steps", type=count, default=100, help="steps to measure")
+    parser.add_argument("--warm_up", type=whole, default=10, help="steps before those")
+    parser.add_argument("--tables", type=count, default=1, help="embedding tables")
+    parser.add_argument("--table_rows", type=count, default=100_000, help="rows of a table")
+    parser.add_argument("--embedding_dim", type=count, default=32, help="numbers in a row")
+    parser.add_argument("--hidden_size", type=count, default=64, help="of the dense layers")
+    parser.add_argument("--batch_size", type=count, default=256, help="samples for each trainer")
+    parser.add_argument("--ids", type=count, default=20, help="in a sample, for each table")
+    parser.add_argument("--skew", type=non_negative, default=1.1, help="Zipf exponent of the ids; 0 is uniform")
+    parser.add_argument("--lr", type=positive, default=0.5, help="learning rate of SGD")
+    parser.add_argument("--seed", type=whole, default=0, help="fixes weights and batches")
+    parser.add_argument("--out", type=Path, default="runs/sparse_rpc_benchmark", help="for benchmark.json")
+    add_by_hand_arguments(parser)
+    parser.add_device()
+    parser.add_timeout()
+    return parser
+
+
+if __name__ == "__main__":
+    main(arguments().parse())

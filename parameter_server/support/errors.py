@@ -1,0 +1,106 @@
+"""End a failed process truthfully: one line for a mistake or a lost peer, a traceback for a bug."""
+
+import functools
+import multiprocessing
+import os
+import re
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn, ParamSpec, TypeVar
+
+import torch.multiprocessing as mp
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# Gloo and RPC raise plain RuntimeErrors, so only the text tells a lost peer from a bug.
+TIMED_OUT = re.compile(r"Timed out (waiting|after)|wait timeout|socket has timed out|more than set timeout")
+DISCONNECTED = re.compile(
+    r"Connection (closed|reset|refused|was likely closed)|Broken pipe|connectFullMesh|pair closure"
+    r"|Socket (closed|unexpectedly closed)|Failed to recv|eof \(this error|ECONN|EPIPE"
+)
+_failing = threading.Lock()
+
+
+class UsageError(Exception):
+    """Something that the user can put right. The message names the cause and the fix."""
+
+
+def exit_now(status: int) -> NoReturn:
+    """Exit without Python's clean-up, which can wait for ever on a peer that is gone."""
+    if hasattr(signal, "SIGCHLD"):
+        restore_default(signal.SIGCHLD)  # Or PyTorch reports the end of its loader workers as a crash.
+    for child in multiprocessing.active_children():
+        child.kill()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+def restore_default(number: int) -> None:
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(number, signal.SIG_DFL)
+
+
+def fail(message: str, status: int = 1, secondary: bool = False) -> NoReturn:
+    """Print one `error:` line for the node, and exit.
+
+    A launcher ends the other workers when one exits. So a worker that may only be repeating local
+    rank 0, or whose trouble is `secondary` to another's, holds back and is usually ended first.
+    """
+    _failing.acquire()  # Never released: of several threads in trouble, the first one speaks.
+    if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
+        restore_default(signal.SIGTERM)
+        time.sleep((1 if secondary else 0) + (4 if int(os.environ.get("LOCAL_RANK", 0)) else 0))
+    sys.stderr.write(f"error: {' '.join(message.splitlines())}\n")
+    exit_now(status)
+
+
+def lost_peer(error: BaseException) -> str | None:
+    """If the error means that a peer is gone, say what this process was waiting for."""
+    if not isinstance(error, RuntimeError):
+        return None
+    folder = Path(__file__).resolve().parents[1]
+    frames = traceback.extract_tb(error.__traceback__)
+    ours = [f for f in frames if Path(f.filename).resolve().parent in (folder, folder / "support")]
+    who = f"rank {os.environ.get('RANK', 0)}"
+    where = f"`{ours[-1].line}` ({Path(ours[-1].filename).name}:{ours[-1].lineno})"
+    if TIMED_OUT.search(str(error)):
+        return (
+            f"{who} timed out waiting for its peers at {where}. One is frozen, cut off or not started: "
+            "check the other nodes, or raise --timeout."
+        )
+    if DISCONNECTED.search(str(error)):
+        return f"{who} lost a peer while waiting at {where}. The other processes' logs give the cause."
+    return None
+
+
+def one_line_errors(function: Callable[P, T]) -> Callable[P, T]:
+    """Decorate a process's entry point, so that every failure ends it with a non-zero status."""
+
+    @functools.wraps(function)
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return function(*args, **kwargs)
+        except UsageError as error:
+            fail(str(error))
+        except KeyboardInterrupt:
+            exit_now(130)
+        except BrokenPipeError:  # Whoever read our output, such as `head`, has had enough.
+            os._exit(141)
+        except mp.ProcessExitedException as error:
+            if error.signal_name:
+                fail(f"rank {error.error_index} was ended by {error.signal_name}. Run the command again.")
+            exit_now(error.exit_code)  # The worker has said why.
+        except Exception as error:
+            if message := lost_peer(error):
+                fail(message, secondary=True)
+            traceback.print_exc()
+            exit_now(1)
+
+    return guarded

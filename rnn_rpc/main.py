@@ -1,0 +1,185 @@
+"""Train an LSTM language model whose embedding and decoder live on a parameter server.
+
+    python main.py
+    torchrun --standalone --nproc-per-node 2 main.py
+
+Rank 0 is the trainer and rank 1 the server.
+"""
+
+from __future__ import annotations
+
+import math
+from argparse import Namespace
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed.autograd as dist_autograd
+import torch.distributed.optim as dist_optim
+from torch.distributed import rpc
+
+from corpus import PADDING, Corpus, load_corpus, windows
+from rnn import LanguageModel, SplitLanguageModel
+from support.cli import SAMPLE_DATA, Parser, count, number, positive
+from support.console import announce, say, show_progress
+from support.errors import UsageError, one_line_errors
+from support.heartbeat import watching_peers
+from support.job import gather, join_job
+from support.memory import keep_freed_memory
+from support.parts import Part, StandIn, collect_state, own_module
+from support.progress import Progress
+from support.repeatable import seed_from
+from support.results import Results
+from support.rpc_job import publish, role_device, rpc_options
+from support.rpc_launch import launch
+from support.snapshots import newest_snapshot, resume, save_snapshot
+
+WORKERS = ["trainer", "server"]
+OPTIMIZERS = {"adam": torch.optim.Adam, "sgd": torch.optim.SGD}
+
+
+def rpc_setup(device: torch.device, timeout: timedelta) -> None:
+    if device.type != "cpu":
+        torch.accelerator.set_device_index(device.index)
+    # Wherever they compute, the workers send each other only CPU tensors.
+    backend = dist.get_default_backend_for_device("cpu")
+    store, rank, world_size = join_job(timeout, None)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
+    rpc.init_rpc(
+        WORKERS[rank], rank=rank, world_size=world_size, rpc_backend_options=rpc_options(store, timeout)
+    )
+
+
+def seed_dropout(seed: int, epoch: int) -> None:
+    seed_from(next(own_module().parameters()).device, seed, epoch, dist.get_rank())
+
+
+def gradient_norm(context: int) -> float:
+    # Distributed autograd leaves .grad alone. Each worker's gradients are in its copy of the context.
+    return torch.nn.utils.get_total_norm(dist_autograd.get_gradients(context).values()).item()
+
+
+def scale_gradients(context: int, scale: float) -> None:
+    for gradient in dist_autograd.get_gradients(context).values():
+        gradient.mul_(scale)
+
+
+def clip_gradients(context: int, limit: float) -> None:
+    """Clip by the norm of the whole model's gradient, as one process would."""
+    norm = math.hypot(gradient_norm(context), rpc.rpc_sync("server", gradient_norm, args=(context,)))
+    if (scale := limit / (norm + 1e-6)) < 1:
+        scale_gradients(context, scale)
+        rpc.rpc_sync("server", scale_gradients, args=(context, scale))
+
+
+def train(
+    model: SplitLanguageModel,
+    optimizer: dist_optim.DistributedOptimizer,
+    corpus: Corpus,
+    progress: Progress,
+    args: Namespace,
+) -> None:
+    """Train for one epoch."""
+    for worker in WORKERS:
+        rpc.rpc_sync(worker, seed_dropout, args=(args.seed, progress.epoch))
+    batches, state = windows(corpus.train, args.batch_size, args.bptt), None
+
+    model.train()
+    for inputs, targets in show_progress(batches, len(batches), progress.epoch):
+        tokens = int((targets != PADDING).sum())
+        with dist_autograd.context() as context:
+            # long() also copies: RPC would send a view together with the whole text behind it.
+            loss, state = model(inputs.long(), targets.long(), state)
+            dist_autograd.backward(context, [loss / tokens])
+            clip_gradients(context, args.clip)
+            optimizer.step(context)
+        progress.advance(tokens)
+        progress.add_loss(loss.item())
+
+
+@torch.no_grad()
+def evaluate(model: torch.nn.Module, corpus: Corpus, args: Namespace) -> dict[str, float]:
+    """Score every held-out token once."""
+    loss_sum, tokens, state = 0.0, 0, None
+    model.eval()
+    for inputs, targets in windows(corpus.test, args.batch_size, args.bptt):
+        loss, state = model(inputs.long(), targets.long(), state)
+        loss_sum += loss.item()
+        tokens += int((targets != PADDING).sum())
+    mean = loss_sum / tokens
+    return {
+        "test_loss": mean,
+        "test_perplexity": math.exp(mean) if mean < 700 else math.inf,
+        "test_count": tokens,
+    }
+
+
+def build_part(rank: int, device: torch.device, results: Results, args: Namespace) -> Progress:
+    """Both workers build the same model, keep their own half, and take its share of any snapshot."""
+    torch.manual_seed(args.seed)
+    whole = LanguageModel(len(results.facts["vocabulary"]), args)
+    name = "core" if rank == 0 else "words"
+    module = whole.get_submodule(name).to(device)
+    part = Part(name, module, OPTIMIZERS[args.optimizer](module.parameters(), lr=args.lr))
+    publish(part)
+    if snapshot := newest_snapshot(results, like=whole.state_dict()):
+        part.load(snapshot)
+        return resume(results, snapshot, args.epochs)
+    return Progress()
+
+
+def run_trainer(corpus: Corpus, results: Results, progress: Progress, args: Namespace) -> None:
+    say(f"{results.facts['data']} | unigram perplexity {corpus.unigram_perplexity():.1f}")
+    model = SplitLanguageModel(rpc.remote("server", own_module), own_module())
+    optimizer = dist_optim.DistributedOptimizer(StandIn, model.parameter_rrefs())
+    while progress.epochs_run < args.epochs:
+        train(model, optimizer, corpus, progress, args)
+        results.record(progress, evaluate(model, corpus, args))
+        save_snapshot(results, progress, *collect_state(WORKERS))
+    results.save_checkpoint(collect_state(WORKERS)[0])
+
+
+@one_line_errors
+def main(args: Namespace) -> None:
+    rank, world_size = launch(args, len(WORKERS))
+    if world_size != len(WORKERS):
+        raise UsageError(f"this example has one trainer and one server, not {world_size} processes. Start 2.")
+    device = role_device(args.device, ranks=range(world_size))
+    rpc_setup(device, timedelta(seconds=args.timeout))
+    announce(device, args.batch_size)
+    keep_freed_memory()
+
+    with watching_peers(args.timeout) as everyone:
+        corpus = load_corpus(args) if rank == 0 else None
+        dist.barrier(everyone)
+        facts = gather(corpus and corpus.facts, args.timeout)[0]
+        results = Results(args, facts, writer=rank == 0, resumes=True)
+        progress = build_part(rank, device, results, args)
+        dist.barrier(everyone)
+        if corpus:
+            run_trainer(corpus, results, progress, args)
+        # The server has no loop. Its RPC threads answer calls until the trainer has finished.
+    dist.destroy_process_group()
+
+
+def arguments() -> Parser:
+    parser = Parser(__doc__)
+    words, ways = number(int, lambda n: n > 2, "a whole number above 2"), ["auto", "words", "spaces"]
+    parser.add_argument("--data", type=Path, default=SAMPLE_DATA / "sentences.txt", help="text to train on")
+    parser.add_argument("--test_data", type=Path, help="held-out text (default: a tenth of --data)")
+    parser.add_argument("--encoding", help="of text without a byte-order mark (default: UTF-8)")
+    parser.add_argument("--tokenize", choices=ways, default="auto", help="spaces leaves split text as it is")
+    parser.add_argument("--vocab_size", type=words, default=10_000, help="most words, with <eos> and <unk>")
+    parser.add_argument("--epochs", type=count, default=3, help="epochs to train in all")
+    parser.add_argument("--hidden_size", type=count, default=128, help="of the embedding and the LSTM")
+    parser.add_argument("--layers", type=count, default=1, help="of the LSTM")
+    parser.add_argument("--bptt", type=count, default=20, help="words that gradients flow back through")
+    parser.add_argument("--clip", type=positive, default=0.5, help="largest norm of the gradients")
+    parser.add_training(batch_size=16, dropout=0.3, rates={"adam": 0.005, "sgd": 5.0})
+    parser.add_timeout()
+    return parser
+
+
+if __name__ == "__main__":
+    main(arguments().parse())
