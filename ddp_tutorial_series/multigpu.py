@@ -36,10 +36,7 @@ def ddp_setup(device: torch.device, timeout: timedelta, rank: int, world_size: i
         torch.accelerator.set_device_index(device.index)  # The index is the local rank.
     backend = dist.get_default_backend_for_device(device)
     store = join_spawned_job(directory, rank, world_size)
-    device_id = None if device.type == "cpu" else device
-    dist.init_process_group(
-        backend, store=store, rank=rank, world_size=world_size, timeout=timeout, device_id=device_id
-    )
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
 
 
 def train(
@@ -121,7 +118,7 @@ def main(rank: int, world_size: int, directory: str, args: Namespace) -> None:
         if progress.epochs_run % args.save_every == 0 or progress.epochs_run == args.total_epochs:
             results.save_checkpoint(module.state_dict())
 
-    dist.barrier()  # No rank leaves while another may still need its connections.
+    dist.barrier(device_ids=device_ids)  # No rank leaves while another may still need its connections.
     dist.destroy_process_group()
 
 

@@ -44,10 +44,7 @@ def ddp_setup(device: torch.device, timeout: timedelta) -> None:
     backend = dist.get_default_backend_for_device(device)
     # Not the default env://, whose store still lists the dead workers after a restart.
     store, rank, world_size = join_job(timeout, device.type)
-    device_id = None if device.type == "cpu" else device
-    dist.init_process_group(
-        backend, store=store, rank=rank, world_size=world_size, timeout=timeout, device_id=device_id
-    )
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
 
 
 def global_batch_size(args: Namespace) -> int:
@@ -166,7 +163,7 @@ def main(args: Namespace) -> None:
             save()
     results.save_checkpoint(module.state_dict())
 
-    dist.barrier()  # No rank leaves while another may still need its connections.
+    dist.barrier(device_ids=device_ids)  # No rank leaves while another may still need its connections.
     dist.destroy_process_group()
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from harness.hosts import two_hosts
 from harness.images import write_idx
-from harness.jobs import Launcher
+from harness.jobs import ROOT, Launcher
 
 pytest.register_assert_rewrite("harness.results")
 
@@ -35,6 +35,23 @@ def hosts(tmp_path, launch):
 def small(tmp_path_factory):
     """607 training images, which is 25 steps of 24 and a tail, and 101 test images."""
     return write_idx(tmp_path_factory.mktemp("small"), 607, 101)
+
+
+def first_lines(source, lines, factory):
+    path = factory.mktemp("small") / source.name
+    path.write_text("".join(source.read_text().splitlines(keepends=True)[:lines]))
+    return path
+
+
+@pytest.fixture(scope="session")
+def small_text(tmp_path_factory):
+    return first_lines(ROOT / "rnn_rpc/sample_data/sentences.txt", 200, tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def small_table(tmp_path_factory):
+    """A header and 757 rows: 151 to hold out, and 25 steps of 24 with a tail."""
+    return first_lines(ROOT / "ddp_rpc/sample_data/topics.csv", 758, tmp_path_factory)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -8,6 +8,7 @@ import multiprocessing
 import multiprocessing.forkserver
 import os
 import runpy
+import signal
 import sys
 from pathlib import Path
 from unittest import mock
@@ -23,6 +24,12 @@ def start(arguments, environment, cwd, stdout, stderr):
     process = context.Process(target=run, args=(arguments, environment, cwd, stdout, stderr))
     process.start()
     return process
+
+
+def forget_handlers():
+    """A forked worker would otherwise keep the signal handlers of torchrun."""
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def run(arguments, environment, cwd, stdout, stderr):
@@ -43,6 +50,7 @@ def run(arguments, environment, cwd, stdout, stderr):
     if arguments[0] == "-m":
         from torch.distributed.run import main
 
+        os.register_at_fork(after_in_child=forget_handlers)
         main(["--run-path", "--start-method", "fork", *arguments[2:]])
     else:
         sys.argv = arguments

@@ -1,19 +1,20 @@
-"""Make something happen to a rank just after a given optimizer step, or half-way through a save."""
+"""Make something happen to a rank after an optimizer step, at an RPC call, or half-way through a save."""
 
 import os
 import signal
 import time
 from pathlib import Path
 
+from torch.distributed.rpc.internal import _InternalRPCPickler
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 
-def install(do, rank=0, step=None, save=None, times=1):
+def install(do, rank=0, step=None, save=None, call=None, times=1):
     """`do` lists signal names, "raise", or "pause", which lasts until a file called go exists.
 
-    `step` and `save` count from the start of the process. `times` counts over restarts too.
+    `step`, `save` and `call` (sent or served) count from the start of the process. `times` counts over restarts too.
     """
-    counts = {"step": 0, "save": 0}
+    counts = {"step": 0, "save": 0, "call": 0}
 
     def reached(kind, wanted):
         counts[kind] += 1
@@ -43,6 +44,12 @@ def install(do, rank=0, step=None, save=None, times=1):
             reached("save", save)
         real(descriptor)
 
+    def serialize(pickler, value, real=_InternalRPCPickler.serialize):
+        reached("call", call)
+        return real(pickler, value)
+
     register_optimizer_step_post_hook(lambda *_: reached("step", step))
     if save:
         os.fsync = fsync
+    if call:
+        _InternalRPCPickler.serialize = serialize

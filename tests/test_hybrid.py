@@ -1,0 +1,118 @@
+"""ddp_rpc: any number of trainers and servers computes what one process does."""
+
+import csv
+import json
+from argparse import Namespace
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from features import load_splits
+from harness.jobs import HYBRID
+from harness.results import assert_close, assert_same_run, metrics, snapshot
+from hybrid_model import LocalModel
+from support.shuffle import shuffled_batches
+
+PREDICT = HYBRID.with_name("predict.py")
+SAVE_HEADS = """
+import torch, torch.distributed as dist
+DDP, forward = torch.nn.parallel.DistributedDataParallel, torch.nn.parallel.DistributedDataParallel.forward
+heads, leave = set(), dist.destroy_process_group
+DDP.forward = lambda self, *inputs: heads.add(self) or forward(self, *inputs)
+dist.destroy_process_group = lambda: [torch.save(h.state_dict(), f"head{dist.get_rank()}") for h in heads] + [leave()]
+"""
+
+
+@pytest.fixture(scope="module")
+def words(small_table):
+    return ["--data", small_table, "--table_rows", 4099, "--embedding_dim", 16, "--out", "out"]
+
+
+def in_one_process(out):
+    args = Namespace(**json.loads((out / "run.json").read_text())["settings"])
+    args.data = Path(args.data)
+    train, _, facts = load_splits(args)
+    model = LocalModel(len(facts["classes"]), args)
+    optimizer = {"sgd": torch.optim.SGD, "adagrad": torch.optim.Adagrad}[args.optimizer](model.parameters(), args.lr)
+    with torch.sparse.check_sparse_tensor_invariants():
+        for epoch in range(1, args.epochs + 1):
+            for samples in shuffled_batches(len(train), args.batch_size * args.trainers, args.seed, epoch):
+                ids, offsets, labels = train.batch(samples)
+                optimizer.zero_grad()
+                F.cross_entropy(model(ids, offsets), labels).backward()
+                optimizer.step()
+    return model
+
+
+@pytest.mark.parametrize(("trainers", "servers"), [(1, 1), (1, 2), (2, 1), (2, 2), (3, 1)])
+def test_it_equals_one_process(trainers, servers, words, launch, tmp_path):
+    words = [*words, "--servers", servers, "--batch_size", 24 // trainers, "--epochs", 2, "--dropout", 0]
+    launch.torchrun(trainers + servers, HYBRID, *words, "--optimizer", "sgd", patch={"code": SAVE_HEADS}).succeeds()
+    assert_close(tmp_path / "out", in_one_process(tmp_path / "out").state_dict(), 1e-4)
+    assert (metrics(tmp_path / "out")[-1]["step"], metrics(tmp_path / "out")[-1]["test_count"]) == (50, 151)
+    for trainer in range(trainers):
+        torch.testing.assert_close(torch.load(tmp_path / f"head{trainer}"), torch.load(tmp_path / "head0"), atol=0, rtol=0)
+
+
+def test_adagrad_takes_one_step_with_the_mean_gradient(words, launch, tmp_path):
+    """Adagrad scales a gradient near zero up to a full step, so a few weights may round differently."""
+    launch.torchrun(3, HYBRID, *words, "--batch_size", 12, "--epochs", 2, "--dropout", 0).succeeds()
+    ours, alone = snapshot(tmp_path / "out"), in_one_process(tmp_path / "out").state_dict()
+    assert ours["OPTIMIZER_STATE"]["table.weight"]["step"] == 50
+    assert (ours["MODEL_STATE"]["table.weight"] - alone["table.weight"]).abs().mean() < 1e-4
+
+
+@pytest.fixture(scope="module")
+def unbroken(launch_once, words):
+    launch_once.torchrun(3, HYBRID, *words, "--epochs", 3).succeeds()
+    return launch_once.directory / "out"
+
+
+@pytest.mark.parametrize("rank", [1, 2], ids=["trainer", "server"])
+def test_killed_and_resumed_gives_the_same_bits(rank, unbroken, words, launch, tmp_path):
+    launch.torchrun(3, HYBRID, *words, "--epochs", 3, fault={"do": ["SIGKILL"], "rank": rank, "step": 12}).fails()
+    assert "epoch 1 |" not in launch.torchrun(3, HYBRID, *words, "--epochs", 3).succeeds().stdout
+    assert_same_run(tmp_path / "out", unbroken)
+
+
+def test_a_resume_may_change_the_number_of_servers(words, launch, tmp_path):
+    words = [*words, "--optimizer", "sgd"]
+    launch.torchrun(3, HYBRID, *words, "--epochs", 2, "--out", "unbroken").succeeds()
+    for epochs, servers in ((1, 3), (2, 2)):
+        launch.torchrun(2 + servers, HYBRID, *words, "--epochs", epochs, "--servers", servers).succeeds()
+    assert [row["epoch"] for row in metrics(tmp_path / "out")] == [1, 2]
+    assert_close(tmp_path / "out", tmp_path / "unbroken", 1e-5)
+
+
+def test_optimizer_state_survives_resharding(unbroken, words, launch, tmp_path):
+    launch.torchrun(3, HYBRID, *words, "--epochs", 2).succeeds()
+    launch.torchrun(4, HYBRID, *words, "--epochs", 3, "--servers", 2).succeeds()
+    states = [snapshot(out)["OPTIMIZER_STATE"] for out in (tmp_path / "out", unbroken)]
+    torch.testing.assert_close(*states, atol=1e-6, rtol=1e-3)
+
+
+def test_predict_gives_the_reported_accuracy(words, launch, tmp_path):
+    with open(HYBRID.parent / "sample_data/topics.csv") as file:
+        rows = [*list(csv.reader(file))[-100:], ["a label that training never saw", "novel"]]
+
+    def write(name, table, **dialect):
+        with open(tmp_path / name, "w", newline="") as file:
+            csv.writer(file, **dialect).writerows(table)
+
+    write("test.csv", [["Label", "Definition"], *(row[::-1] for row in rows)], delimiter=";")
+    write("unlabelled.csv", [["definition"], *(row[:1] for row in rows)])
+    write("bare.csv", [row[:1] for row in rows])
+    launch.torchrun(3, HYBRID, *words, "--test_data", "test.csv").succeeds()
+    labels = launch.python(PREDICT, "out", "test.csv").succeeds().stdout.splitlines()
+    right, last = sum(label == row[1] for label, row in zip(labels, rows, strict=True)), metrics(tmp_path / "out")[-1]
+    assert (last["test_count"], last["test_accuracy"]) == (101, right / 101) and right > 35
+    for more in (["unlabelled.csv"], ["bare.csv", "--no_header"]):
+        assert launch.python(PREDICT, "out", *more).succeeds().stdout.splitlines() == labels
+    launch.python(PREDICT, "out", "bare.csv").refuses("no column 'definition'")
+
+
+def test_a_ragged_row_is_one_line_with_its_number(launch, tmp_path):
+    (tmp_path / "t.csv").write_text('text,label\n"two\nlines",a\nb,b,b\n')
+    launch.torchrun(3, HYBRID, "--data", "t.csv").refuses("t.csv, line 4", "3 cells")

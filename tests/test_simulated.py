@@ -1,0 +1,217 @@
+"""Every script on a simulated accelerator (probes/probe_simulated.py), and proof that this finds mistakes."""
+
+import json
+import re
+import shutil
+
+import pytest
+
+from harness import jobs
+from harness.jobs import BATCH_UPDATE, HOSTED, HYBRID, LAUNCHER, LESSON_1, LESSON_2, LESSON_3, RNN, SPARSE, all_succeed
+from harness.results import assert_close, metrics
+
+PLAIN = ["--optimizer", "sgd", "--dropout", 0]
+# Each script's processes on two nodes, the ranks that compute on a device, and its arguments.
+SCRIPTS = {
+    LESSON_3: ([1, 2], [0, 1, 2], [1, "--data", "{images}", *PLAIN]),
+    jobs.LESSON_4: ([1, 2], [0, 1, 2], [1, "--data", "{images}", *PLAIN, "--save_every_steps", 2]),
+    jobs.LESSON_5: ([1, 2], [0, 1, 2], [1, "--data", "{images}", *PLAIN, "--accumulate", 2, "--clip", 1]),
+    RNN: ([1, 1], [0, 1], ["--epochs", 1, "--data", "{text}", "--hidden_size", 16, "--bptt", 5, *PLAIN]),
+    HYBRID: ([1, 3], [0, 1, 2], ["--epochs", 1, "--data", "{table}", "--table_rows", 2048, *PLAIN]),
+    HOSTED: ([1, 1], [0], ["--epochs", 1, "--data", "{images}", *PLAIN]),
+    BATCH_UPDATE: ([2, 1], [1, 2], ["--epochs", 1, "--data", "{images}", *PLAIN]),
+}
+PREDICTORS = {
+    LESSON_3: ["predict.py", jobs.SERIES / "sample_data/images/bag.png"],
+    RNN: ["generate.py"],
+    HYBRID: ["predict.py", "{table}"],
+}
+
+
+@pytest.fixture
+def fill(small, small_text, small_table):
+    return lambda words: [str(w).format(images=small, text=small_text, table=small_table) for w in words]
+
+
+def on_two_nodes(launch, layout, script, *words):
+    each = [{"simulated": {"devices": 2, "first": 2 * node}} for node in range(2)]
+    return all_succeed(launch.nodes(layout, script, *words, each=each))
+
+
+def events(finished):
+    by_rank = {}
+    for line in re.findall(r"sim: (\{.*\})", "".join(job.output for job in finished)):
+        by_rank.setdefault(json.loads(line)["rank"], []).append(json.loads(line))
+    return by_rank
+
+
+def assert_set_up_in_order(finished, expected, backend="simccl"):
+    """`expected` gives the device of each rank that should have one."""
+    by_rank = events(finished)
+    for rank, index in expected.items():
+        names = [event["event"] for event in by_rank[rank]]
+        assert names.index("set_device_index") < names.index("init_process_group"), "the device was set too late"
+        assert "default_backend" in names[: names.index("init_process_group")]
+        assert by_rank[rank][names.index("init_process_group")]["backend"] == backend
+        used = {event["index"] for event in by_rank[rank] if "index" in event}
+        assert "compute" in names and used == {index}, f"rank {rank} used the wrong device"
+    assert all("index" not in event for rank in by_rank.keys() - expected.keys() for event in by_rank[rank])
+
+
+def expected_devices(layout, ranks):
+    nodes = [range(layout[0]), range(layout[0], sum(layout))]
+    return {rank: i for node in nodes for i, rank in enumerate(r for r in node if r in ranks)}
+
+
+def test_no_script_is_left_out():
+    scripts = {path for folder in jobs.FOLDERS for path in (jobs.ROOT / folder).glob("*.py")}
+    predictors = {script.with_name(words[0]) for script, words in PREDICTORS.items()}
+    tested = {*SCRIPTS, *predictors, LESSON_1, LESSON_2, LAUNCHER, SPARSE}
+    assert {path for path in scripts if '"__main__"' in path.read_text()} == tested
+    assert not any(re.search("cuda|nccl", path.read_text(), re.I) for path in jobs.SERIES.glob("*.py"))
+
+
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: f"{path.parent.name}/{path.name}")
+def test_two_launchers_match_the_cpu(script, fill, launch, tmp_path):
+    layout, ranks, words = SCRIPTS[script]
+    launch.torchrun(sum(layout), script, *fill(words), "--out", "cpu").succeeds()
+    finished = on_two_nodes(launch, layout, script, *fill(words), "--out", "sim")
+    assert_set_up_in_order(finished, expected_devices(layout, ranks), "simccl" if script.parent == jobs.SERIES else "gloo")
+    assert_close(tmp_path / "sim", tmp_path / "cpu", 1e-5)
+    assert metrics(tmp_path / "sim")[0]["test_loss"] == pytest.approx(metrics(tmp_path / "cpu")[0]["test_loss"], 1e-4)
+
+    if script in PREDICTORS:
+        name, *more = fill(PREDICTORS[script])
+        on_cpu = launch.python(script.with_name(name), "cpu", *more).succeeds()
+        on_device = launch.python(script.with_name(name), "cpu", *more, simulated={"devices": 1}).succeeds()
+        assert on_device.stdout == on_cpu.stdout and events([on_device])
+
+
+def test_lessons_1_and_2_match_the_cpu(small, launch, tmp_path):
+    words = [1, "--data", small, *PLAIN]
+    launch.python(LESSON_1, *words, "--batch_size", 64, "--out", "cpu").succeeds()
+    job = launch.python(LESSON_1, *words, "--batch_size", 64, "--out", "one", simulated={"devices": 2}).succeeds()
+    assert "device sim:0" in job.stdout
+    job = launch.python(LESSON_2, *words, "--out", "two", simulated={"devices": 2}).succeeds()
+    assert "device sim:0 | backend simccl | world size 2" in job.stdout
+    by_process = {}
+    for event in sum(events([job]).values(), []):  # The ranks are not in the environment from the start.
+        by_process.setdefault(event["pid"], []).append((event["event"], event.get("index")))
+    workers = sorted(calls for calls in by_process.values() if ("init_process_group", None) in calls)
+    assert [[call for call in calls if call[0] != "default_backend"] for calls in workers] == [
+        [("set_device_index", i), ("init_process_group", None), ("compute", i)] for i in range(2)
+    ]
+    for out in ("one", "two"):
+        assert_close(tmp_path / out, tmp_path / "cpu", 1e-4)
+
+
+def test_a_snapshot_moves_between_kinds_of_device(small, launch, tmp_path):
+    words = ["--data", small, "--model", "mlp", "--dropout", 0]
+    launch.torchrun(2, LESSON_3, 3, *words, "--out", "cpu").succeeds()
+    for epochs, device in enumerate(["sim", "cpu", "sim"], start=1):
+        launch.torchrun(2, LESSON_3, epochs, *words, "--device", device, "--out", "both", simulated={"devices": 2}).succeeds()
+    assert_close(tmp_path / "both", tmp_path / "cpu", 1e-5)
+
+
+def test_a_hosted_model_spans_two_devices(small, launch, tmp_path):
+    words = [HOSTED, "--epochs", 1, "--data", small, "--dropout", 0]
+    launch.torchrun(2, *words, "--out", "cpu").succeeds()
+    job = launch.torchrun(2, *words, "--num_gpus", 2, "--out", "sim", simulated={"devices": 2}).succeeds()
+    assert {event["index"] for event in events([job])[0] if event["event"] == "compute"} == {0, 1}
+    assert_close(tmp_path / "sim", tmp_path / "cpu", 1e-4)
+
+
+def test_the_sparse_benchmark(launch, tmp_path):
+    words = ["--table_rows", 500, "--steps", 5, "--warm_up", 0, "--trainer", "ddp", "ddp_sparse_rpc"]
+    launch.torchrun(3, SPARSE, *words, "--out", "cpu").succeeds()
+    assert_set_up_in_order(on_two_nodes(launch, [2, 1], SPARSE, *words, "--out", "sim"), {1: 0, 2: 0}, "gloo")
+    cpu, sim = (json.loads((tmp_path / out / "benchmark.json").read_text())["trainers"] for out in ("cpu", "sim"))
+    assert sim["ddp_sparse_rpc"]["weight_difference"] < 1e-6
+    assert sim["ddp_sparse_rpc"]["last_loss"] == pytest.approx(cpu["ddp_sparse_rpc"]["last_loss"], 1e-5)
+
+
+@pytest.mark.parametrize("processes", [1, 2, 4])
+def test_four_devices_are_sliced_without_gap_or_overlap(processes, launch):
+    job = launch.torchrun(processes, LAUNCHER, "--json", "--megabytes", 1, simulated={"devices": 4}).succeeds()
+    ranks = json.loads(job.stdout)["ranks"]
+    assert [device for rank in ranks for device in rank["devices"]] == [f"sim:{i}" for i in range(4)]
+    for rank, calls in events([job]).items():
+        assert [f"sim:{e['index']}" for e in calls if e["event"] == "compute"] == ranks[rank]["devices"]
+
+
+def test_the_cluster_check_on_two_nodes(launch):
+    assert_set_up_in_order(on_two_nodes(launch, [2, 2], LAUNCHER, "--megabytes", 1), {0: 0, 1: 1, 2: 0, 3: 1})
+
+
+def test_layouts_that_do_not_fit(launch, fill):
+    launch.torchrun(3, LAUNCHER, simulated={"devices": 4}).refuses("cannot be shared equally", "1 or 2 or 4")
+    one = {"simulated": {"devices": 1}}
+    launch.torchrun(2, LAUNCHER, **one).refuses("more processes than devices")
+    launch.torchrun(2, LESSON_3, **one).refuses("2 processes on this node, but it has 1 sim", "--nproc-per-node 1")
+    launch.python(LESSON_2, "--world_size", 2, **one).refuses("--world_size 1")
+    for job in launch.nodes([1, 1], LAUNCHER, **one):
+        job.refuses("ranks 0 and 1 are on one device")
+    for job in launch.nodes([1, 1], LESSON_3, each=[one, {}]):
+        job.refuses("different devices (cpu, sim)")
+    launch.torchrun(2, RNN, "--device", "sim", **one).refuses("2 processes on this node need a device")
+    launch.torchrun(2, HOSTED, "--device", "sim", "--num_gpus", 2, **one).refuses("--num_gpus 1")
+    job = launch.torchrun(2, RNN, *fill(SCRIPTS[RNN][2]), **one).succeeds()
+    assert "Using the CPU, because 2 processes" in job.stdout and "epoch 1 |" in job.stdout
+
+
+SET_DEVICE = re.search(r"    if device.type != .*\n.*set_device_index.*\n", LESSON_3.read_text())[0]
+MISTAKES = {
+    "dropped .to(device)": (LESSON_3, [("data.classes).to(device)", "data.classes)")], "module parameters"),
+    "a total left on the CPU": (LESSON_3, [("int64, device=device", "int64"), ("labels).sum()", "labels).sum().cpu()")], "cpu tensor entered"),
+    "RANK for LOCAL_RANK": (LESSON_3, [("args.device, local_rank,", 'args.device, int(__import__("os").environ["RANK"]),')], "invalid device"),
+    "set-up calls swapped": (LESSON_3, [(SET_DEVICE, ""), ("\n\ndef train(", f"{SET_DEVICE}\n\ndef train(")], "set too late"),
+}
+
+
+@pytest.mark.parametrize("name", MISTAKES)
+def test_mistakes_are_caught(name, fill, launch, tmp_path):
+    original, edits, symptom = MISTAKES[name]
+    script, source = shutil.copytree(original.parent, tmp_path / "copy") / original.name, original.read_text()
+    for old, new in edits:
+        assert source.count(old) == 1
+        source = source.replace(old, new)
+    script.write_text(source)
+    layout, ranks, words = SCRIPTS[original]
+    with pytest.raises(AssertionError) as caught:
+        finished = on_two_nodes(launch, layout, script, *fill(words), "--timeout", 5)
+        assert_set_up_in_order(finished, expected_devices(layout, ranks))
+    assert symptom in str(caught.value) + "".join(job.output for job in launch.jobs)
+
+
+def test_a_device_tensor_in_rpc_is_caught(fill, launch, tmp_path):
+    copy = shutil.copytree(RNN.parent, tmp_path / "copy")
+    (copy / "rnn.py").write_text((copy / "rnn.py").read_text().replace("dropout(outputs).cpu()", "dropout(outputs)"))
+    job = launch.torchrun(2, copy / "main.py", *fill(SCRIPTS[RNN][2]), simulated={"devices": 2}).fails()
+    assert "sim: a device tensor was" in job.output
+
+
+POSE_AS = """
+import os, torch, torch.distributed as dist
+torch.accelerator.current_accelerator = lambda check_available=False: torch.device("{kind}")
+torch.accelerator.device_count = lambda: 1
+torch.accelerator.set_device_index = lambda index: None
+dist.is_backend_available = lambda backend: backend == "gloo" or {built}
+def stop(backend, **_):
+    print("init_process_group with", backend)
+    os._exit(1)
+dist.init_process_group = stop
+"""
+
+
+@pytest.mark.parametrize(("kind", "backend"), [("cuda", "nccl"), ("xpu", "xccl"), ("mps", "gloo")])
+def test_each_kind_of_device_leads_to_its_backend(kind, backend, launch):
+    job = launch.torchrun(1, LESSON_3, patch={"code": POSE_AS.format(kind=kind, built=True)}).ends()
+    assert f"init_process_group with {backend}" in job.stdout
+    assert ("Using the CPU, because" in job.stdout) == (kind == "mps")
+
+
+def test_a_backend_that_is_not_built(launch):
+    patch = {"code": POSE_AS.format(kind="cuda", built=False)}
+    launch.torchrun(1, LAUNCHER, patch=patch).refuses("nccl", "not built", "--device cpu")
+    launch.torchrun(1, LESSON_3, "--device", "cuda", patch=patch).refuses("nccl", "not built")
+    assert "Using the CPU, because nccl" in launch.torchrun(1, LESSON_3, patch=patch).ends().stdout
