@@ -38,10 +38,13 @@ class BadRow(UsageError):
 def split(text: str, path: Path, delimiter: str, quotes: bool, strict: bool = True) -> Iterator[Row]:
     """The rows that are not blank, with the spaces around their cells removed."""
     csv.field_size_limit(LONGEST_CELL)
-    quoting = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
     reader = csv.reader(
-        io.StringIO(text), delimiter=delimiter, quoting=quoting, strict=strict, skipinitialspace=True
-    )  # type: ignore[arg-type]
+        io.StringIO(text),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
+        strict=strict,
+        skipinitialspace=True,
+    )
     line = 1
     try:
         for cells in reader:
@@ -69,7 +72,8 @@ def fits(row: Row, width: int) -> bool:
 
 
 def judge(text: str, path: Path, delimiter: str, is_header: Callable[[list[str]], bool] | None) -> Layout:
-    layouts, start = [], text[: 2 * LONGEST_CELL]
+    layouts: list[Layout] = []
+    start = text[: 2 * LONGEST_CELL]
     for quotes in (True, False):
         rows: list[Row] = []
         try:

@@ -90,8 +90,8 @@ class Split:
         return *self.bags.take(self.rows[samples]), self.labels[samples]
 
 
-def load_splits(args: Namespace) -> tuple[Split, Split, dict[str, Any]]:
-    """The training rows, the held-out rows, and the facts for run.json."""
+def load_splits(args: Namespace) -> tuple[list[Split], dict[str, Any]]:
+    """The training and the held-out rows, and the facts for run.json."""
     table = read_table(args.data, args, [args.label] if args.label else list(LABEL_NAMES))
     label = table.label_name(args.label)
     labels = table.labels(label)
@@ -120,4 +120,4 @@ def load_splits(args: Namespace) -> tuple[Split, Split, dict[str, Any]]:
         bags.ids.data, zlib.crc32(train.labels.numpy().data, zlib.crc32(repr(classes).encode()))
     )
     summary = f"{len(train)} rows in {len(classes)} classes, crc {checksum:08x}"
-    return train, test, dict(data=summary, layout=table.names, label=label, columns=columns, classes=classes)
+    return [train, test], dict(data=summary, layout=table.names, label=label, columns=columns, classes=classes)

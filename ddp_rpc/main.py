@@ -74,7 +74,7 @@ def train(
             # One backward pass: DDP averages the head's gradients, and the table's go to the servers.
             dist_autograd.backward(context, [loss])
             optimizer.step(context)
-        # A server updates when the last trainer has stepped. Waiting for this sum keeps the next look-up after it.
+        # A server updates once all trainers have stepped. Waiting for this sum puts the next look-up after it.
         total = loss.detach() * len(labels)
         dist.all_reduce(total, group=trainers)
         loss_sum += total.item()
@@ -106,11 +106,8 @@ def build_part(trainers: int, device: torch.device, results: Results, args: Name
         name, rows, senders = "head", slice(None), 1  # DDP has averaged the gradients already.
         module = build_head(len(results.facts["classes"]), args).to(device)
     else:
-        name, rows, senders = (
-            "table",
-            shard_rows(args.table_rows, args.servers)[dist.get_rank() - trainers],
-            trainers,
-        )
+        rows = shard_rows(args.table_rows, args.servers)[dist.get_rank() - trainers]
+        name, senders = "table", trainers
         module = build_table(rows.stop - rows.start, args)
     part = Part(name, module, OPTIMIZERS[args.optimizer](module.parameters(), lr=args.lr), senders)
     publish(part)
@@ -162,13 +159,13 @@ def main(args: Namespace) -> None:
     keep_freed_memory()
 
     with watching_peers(args.timeout) as everyone:
-        *splits, facts = load_splits(args) if is_trainer else [None]
+        splits, facts = load_splits(args) if is_trainer else ([], None)
         dist.barrier(everyone)
         first_trainers_facts = gather(facts, args.timeout)[0]
         results = Results(args, facts or first_trainers_facts, writer=rank == 0, resumes=True)
         progress = build_part(args.trainers, device, results, args)
         dist.barrier(everyone)
-        if is_trainer:
+        if isinstance(trainers, dist.ProcessGroup):  # Only its members got a real group.
             run_trainer(splits, results, progress, trainers, args)
         # A server has no loop. Its RPC threads answer calls until the trainers have finished.
     dist.destroy_process_group()

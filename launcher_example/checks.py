@@ -47,8 +47,8 @@ def refuse_conflicts(cards: list[Card]) -> None:
         for device, hardware in zip(card["devices"], card["hardware_ids"], strict=False):
             if owners.setdefault(hardware, card["rank"]) != card["rank"]:
                 raise UsageError(
-                    f"ranks {owners[hardware]} and {card['rank']} are on one device ({device} of {card['host']}). "
-                    "Start one launcher a node, or make different devices visible to each."
+                    f"ranks {owners[hardware]} and {card['rank']} are on one device ({device} of "
+                    f"{card['host']}). Start one launcher a node, or make different devices visible to each."
                 )
 
 

@@ -99,9 +99,8 @@ def run(args: Namespace, report: dict[str, Any]) -> None:
     devices = own_devices(args.device, local_rank, local_world_size)
     ddp_setup(devices, local_rank, timedelta(seconds=args.timeout), report)
 
-    own = {"all-reduce gives the known answer": all_reduce_is_right(devices[0])} | check_ddp(
-        devices, args.timeout
-    )
+    own = {"all-reduce gives the known answer": all_reduce_is_right(devices[0])}
+    own |= check_ddp(devices, args.timeout)
     everyone = gather(own, args.timeout)
     report["checks"] = {name: all(checks[name] for checks in everyone) for name in own}
     for name, passed in report["checks"].items():

@@ -34,7 +34,7 @@ from support.results import Results
 from support.rpc_job import publish, published, role_device, rpc_options
 from support.rpc_launch import add_by_hand_arguments, launch
 from support.scoring import as_scores, score
-from support.shuffle import shuffled_batches
+from support.shuffle import require_a_full_batch, shuffled_batches
 from support.snapshots import newest_snapshot, resume, save_snapshot
 from update_servers import AsyncServer, SyncServer
 
@@ -122,6 +122,7 @@ def main(args: Namespace) -> None:
 
     with watching_peers(args.timeout) as everyone:
         data = load_data(args)
+        require_a_full_batch(len(data.train), args.batch_size * (world_size - 1))
         results = Results(args, data.facts, writer=rank == 0, resumes=True)
         torch.manual_seed(args.seed)
         model = build_model(args, data.shape, data.classes).to(device)

@@ -89,7 +89,7 @@ def main(args: Namespace) -> None:
         if is_server:
             publish(SERVERS[args.server](len(trainer_ranks), device, metrics))
         require_same({k: v for k, v in results.settings.items() if k not in LOCAL_SETTINGS}, args.timeout)
-        found = metrics if is_server else run_trainer(group, device, args)
+        found = run_trainer(group, device, args) if isinstance(group, dist.ProcessGroup) else metrics
         dist.barrier(everyone)  # Until the trainers get here, the servers' RPC threads answer them.
         everything = gather(found, args.timeout)
         if rank == 0:

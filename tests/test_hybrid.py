@@ -21,7 +21,11 @@ import torch, torch.distributed as dist
 DDP, forward = torch.nn.parallel.DistributedDataParallel, torch.nn.parallel.DistributedDataParallel.forward
 heads, leave = set(), dist.destroy_process_group
 DDP.forward = lambda self, *inputs: heads.add(self) or forward(self, *inputs)
-dist.destroy_process_group = lambda: [torch.save(h.state_dict(), f"head{dist.get_rank()}") for h in heads] + [leave()]
+def save_and_leave():
+    for head in heads:
+        torch.save(head.state_dict(), f"head{dist.get_rank()}")
+    leave()
+dist.destroy_process_group = save_and_leave
 """
 
 
@@ -33,9 +37,11 @@ def words(small_table):
 def in_one_process(out):
     args = Namespace(**json.loads((out / "run.json").read_text())["settings"])
     args.data = Path(args.data)
-    train, _, facts = load_splits(args)
+    (train, _), facts = load_splits(args)
     model = LocalModel(len(facts["classes"]), args)
-    optimizer = {"sgd": torch.optim.SGD, "adagrad": torch.optim.Adagrad}[args.optimizer](model.parameters(), args.lr)
+    optimizer = {"sgd": torch.optim.SGD, "adagrad": torch.optim.Adagrad}[args.optimizer](
+        model.parameters(), args.lr
+    )
     with torch.sparse.check_sparse_tensor_invariants():
         for epoch in range(1, args.epochs + 1):
             for samples in shuffled_batches(len(train), args.batch_size * args.trainers, args.seed, epoch):
@@ -49,11 +55,15 @@ def in_one_process(out):
 @pytest.mark.parametrize(("trainers", "servers"), [(1, 1), (1, 2), (2, 1), (2, 2), (3, 1)])
 def test_it_equals_one_process(trainers, servers, words, launch, tmp_path):
     words = [*words, "--servers", servers, "--batch_size", 24 // trainers, "--epochs", 2, "--dropout", 0]
-    launch.torchrun(trainers + servers, HYBRID, *words, "--optimizer", "sgd", patch={"code": SAVE_HEADS}).succeeds()
+    launch.torchrun(
+        trainers + servers, HYBRID, *words, "--optimizer", "sgd", patch={"code": SAVE_HEADS}
+    ).succeeds()
     assert_close(tmp_path / "out", in_one_process(tmp_path / "out").state_dict(), 1e-4)
     assert (metrics(tmp_path / "out")[-1]["step"], metrics(tmp_path / "out")[-1]["test_count"]) == (50, 151)
     for trainer in range(trainers):
-        torch.testing.assert_close(torch.load(tmp_path / f"head{trainer}"), torch.load(tmp_path / "head0"), atol=0, rtol=0)
+        torch.testing.assert_close(
+            torch.load(tmp_path / f"head{trainer}"), torch.load(tmp_path / "head0"), atol=0, rtol=0
+        )
 
 
 def test_adagrad_takes_one_step_with_the_mean_gradient(words, launch, tmp_path):
@@ -72,7 +82,9 @@ def unbroken(launch_once, words):
 
 @pytest.mark.parametrize("rank", [1, 2], ids=["trainer", "server"])
 def test_killed_and_resumed_gives_the_same_bits(rank, unbroken, words, launch, tmp_path):
-    launch.torchrun(3, HYBRID, *words, "--epochs", 3, fault={"do": ["SIGKILL"], "rank": rank, "step": 12}).fails()
+    launch.torchrun(
+        3, HYBRID, *words, "--epochs", 3, fault={"do": ["SIGKILL"], "rank": rank, "step": 12}
+    ).fails()
     assert "epoch 1 |" not in launch.torchrun(3, HYBRID, *words, "--epochs", 3).succeeds().stdout
     assert_same_run(tmp_path / "out", unbroken)
 
@@ -106,7 +118,10 @@ def test_predict_gives_the_reported_accuracy(words, launch, tmp_path):
     write("bare.csv", [row[:1] for row in rows])
     launch.torchrun(3, HYBRID, *words, "--test_data", "test.csv").succeeds()
     labels = launch.python(PREDICT, "out", "test.csv").succeeds().stdout.splitlines()
-    right, last = sum(label == row[1] for label, row in zip(labels, rows, strict=True)), metrics(tmp_path / "out")[-1]
+    right, last = (
+        sum(label == row[1] for label, row in zip(labels, rows, strict=True)),
+        metrics(tmp_path / "out")[-1],
+    )
     assert (last["test_count"], last["test_accuracy"]) == (101, right / 101) and right > 35
     for more in (["unlabelled.csv"], ["bare.csv", "--no_header"]):
         assert launch.python(PREDICT, "out", *more).succeeds().stdout.splitlines() == labels

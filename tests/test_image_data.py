@@ -16,12 +16,12 @@ import pytest
 import torch
 from PIL import Image
 
-from harness.images import sample, write_folders, write_idx
-from harness.jobs import LESSON_1, LESSON_3, LESSON_4, SERIES
-from harness.results import assert_same_run, metrics, weights
 from ddp_tutorial_series.support.errors import UsageError
 from ddp_tutorial_series.support.image_files import read_image
 from ddp_tutorial_series.support.images import load_data
+from harness.images import sample, write_folders, write_idx
+from harness.jobs import LESSON_1, LESSON_3, LESSON_4, SERIES
+from harness.results import assert_same_run, metrics, weights
 
 
 def load(path):

@@ -46,7 +46,7 @@ def test_differing_versions(launch):
 
 
 def test_a_rank_that_never_arrives(launch):
-    stuck = {"code": "import threading, torch; torch.distributed.rendezvous = lambda *a, **k: threading.Event().wait(180)"}
+    stuck = {"code": "import time, torch; torch.distributed.rendezvous = lambda *a, **k: time.sleep(180)"}
     first, _ = launch.nodes([1, 1], LAUNCHER, "--timeout", 2, each=[{}, {"patch": stuck}])
     first.refuses("waited 2 s for rank 1")
 
@@ -54,7 +54,10 @@ def test_a_rank_that_never_arrives(launch):
 @pytest.mark.parametrize(
     ("damage", "check"),
     [
-        ("real = dist.all_reduce; dist.all_reduce = lambda t: real(t.add_(dist.get_rank()))", "all-reduce gives"),
+        (
+            "real = dist.all_reduce; dist.all_reduce = lambda t: real(t.add_(dist.get_rank()))",
+            "all-reduce gives",
+        ),
         ("torch.nn.parallel.DistributedDataParallel.forward = lambda self, x: self.module(x)", "a DDP step"),
         ("torch.nn.parallel.distributed._sync_module_states = lambda **_: None", "DDP gives"),
     ],

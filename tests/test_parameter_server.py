@@ -15,10 +15,14 @@ def backward_passes(job):
 
 def test_hosted_trainers_overlap_and_every_update_counts_once(launch, tmp_path):
     launch.torchrun(3, LESSON_3, 4, "--out", "ddp").succeeds()
-    job = launch.torchrun(4, HOSTED, "--epochs", 4, "--out", "out", delay={"rank": 1, "seconds": 0.03}).succeeds()
+    job = launch.torchrun(
+        4, HOSTED, "--epochs", 4, "--out", "out", delay={"rank": 1, "seconds": 0.03}
+    ).succeeds()
     updates = 4 * (5000 // 96) * 3
     assert metrics(tmp_path / "out")[-1]["step"] == len(backward_passes(job)) == updates
-    assert {int(state["step"]) for state in snapshot(tmp_path / "out")["OPTIMIZER_STATE"]["state"].values()} == {updates}
+    assert {
+        int(state["step"]) for state in snapshot(tmp_path / "out")["OPTIMIZER_STATE"]["state"].values()
+    } == {updates}
     assert re.search("1[23]{3,}1", backward_passes(job)), "the others never got ahead of the delayed trainer"
     hosted, ddp = (metrics(tmp_path / out)[-1] for out in ("out", "ddp"))
     assert hosted["test_count"] == 1000 and hosted["test_accuracy"] > ddp["test_accuracy"] - 0.03
@@ -27,8 +31,12 @@ def test_hosted_trainers_overlap_and_every_update_counts_once(launch, tmp_path):
 def test_one_hosted_trainer_equals_one_process_across_a_resume(small, launch, tmp_path):
     words = ["--data", small, "--batch_size", 24, "--dropout", 0]
     launch.python(LESSON_1, 2, *words, "--out", "one").succeeds()
-    launch.torchrun(2, HOSTED, "--epochs", 2, *words, "--out", "out", fault={"do": ["SIGKILL"], "step": 30}).fails()
-    assert "Resuming from" in launch.torchrun(2, HOSTED, "--epochs", 2, *words, "--out", "out").succeeds().stdout
+    launch.torchrun(
+        2, HOSTED, "--epochs", 2, *words, "--out", "out", fault={"do": ["SIGKILL"], "step": 30}
+    ).fails()
+    assert (
+        "Resuming from" in launch.torchrun(2, HOSTED, "--epochs", 2, *words, "--out", "out").succeeds().stdout
+    )
     assert_close(tmp_path / "out", tmp_path / "one", 1e-4)
     assert [row["step"] for row in metrics(tmp_path / "out")] == [25, 50]
 
@@ -39,7 +47,9 @@ def test_sync_mode_equals_one_process(small, launch, tmp_path):
     launch.torchrun(4, BATCH_UPDATE, "--epochs", 2, *words, "--batch_size", 8, "--out", "out").succeeds()
     assert_close(tmp_path / "out", tmp_path / "one", 1e-4)
     for name in ("step", "test_count", "test_accuracy", "test_loss", "train_loss"):
-        assert metrics(tmp_path / "out")[-1][name] == pytest.approx(metrics(tmp_path / "one")[-1][name], abs=1e-4)
+        assert metrics(tmp_path / "out")[-1][name] == pytest.approx(
+            metrics(tmp_path / "one")[-1][name], abs=1e-4
+        )
 
 
 def test_sync_mode_resumes_to_the_same_bits(small, launch, tmp_path):

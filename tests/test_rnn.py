@@ -87,8 +87,12 @@ def test_generate_continues_a_prompt(unbroken, launch):
 
 @pytest.mark.parametrize("streams", [1, 3, 7, 200])
 def test_windows_make_every_token_a_target_once(streams):
-    inputs, targets = (torch.cat(side).t().flatten() for side in zip(*windows(torch.arange(1, 101), streams, 6), strict=True))
-    assert targets[targets != PADDING].tolist() == list(range(1, 101)) and inputs[:100].tolist() == list(range(100))
+    inputs, targets = (
+        torch.cat(side).t().flatten() for side in zip(*windows(torch.arange(1, 101), streams, 6), strict=True)
+    )
+    assert targets[targets != PADDING].tolist() == list(range(1, 101)) and inputs[:100].tolist() == list(
+        range(100)
+    )
 
 
 @pytest.mark.parametrize(
@@ -115,7 +119,21 @@ def test_text_however_it_was_saved(saved, tmp_path):
 
 def test_words_in_any_script():
     line = "“Don't,” she re-said. हिन्दी भाषा। 你好。"
-    assert split_words(line, "words") == ["“", "Don't", ",", "”", "she", "re-said", ".", "हिन्दी", "भाषा", "।", "你", "好", "。"]
+    assert split_words(line, "words") == [
+        "“",
+        "Don't",
+        ",",
+        "”",
+        "she",
+        "re-said",
+        ".",
+        "हिन्दी",
+        "भाषा",
+        "।",
+        "你",
+        "好",
+        "。",
+    ]
 
 
 def test_text_that_is_already_split_is_left_alone_and_the_vocabulary_is_capped(tmp_path):

@@ -48,7 +48,10 @@ def at_a_call(rank, *do):
 @pytest.mark.parametrize("action", ["SIGKILL", "raise", "SIGSTOP"])
 def test_survivors_fail_with_no_launcher_to_end_them(script, role, action, words, launch):
     """Each process is alone on its node, or started by hand, so it must notice for itself."""
-    words, fault = [*words, "--timeout", TIMEOUT if action == "SIGSTOP" else 300], at_a_call(role[script], action)
+    words, fault = (
+        [*words, "--timeout", TIMEOUT if action == "SIGSTOP" else 300],
+        at_a_call(role[script], action),
+    )
     if script in (RNN, HYBRID):
         jobs = launch.nodes([1] * PROCESSES[script], script, *words, **fault)
     else:
@@ -100,7 +103,9 @@ def test_plain_python_stays_on_loopback_and_idles_quietly(script, words, launch,
 @scripts(RNN, BATCH_UPDATE)
 def test_an_epoch_may_outlast_the_timeout(script, words, launch, tmp_path):
     words = [*words, "--epochs", 1, "--timeout", 3]
-    launch.torchrun(PROCESSES[script], script, *words, delay={"rank": TRAINER[script], "seconds": 0.5}).succeeds()
+    launch.torchrun(
+        PROCESSES[script], script, *words, delay={"rank": TRAINER[script], "seconds": 0.5}
+    ).succeeds()
     assert metrics(tmp_path / "out")[0]["step"] * 0.5 > 3
 
 
@@ -139,7 +144,9 @@ def test_by_hand_in_any_order_on_loopback(script, words, launch, tmp_path):
 def test_mistakes_in_starting(launch):
     launch.python(HOSTED, "--world_size", 2, "--rank", 2).refuses("--rank 2", "0 to 1")
     for rank in range(2):
-        job = launch.python(HOSTED, "--world_size", 2, "--rank", rank, "--timeout", 1, "--master_port", free_port())
+        job = launch.python(
+            HOSTED, "--world_size", 2, "--rank", rank, "--timeout", 1, "--master_port", free_port()
+        )
         job.refuses(f"waited 1 s for rank {1 - rank}")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         launch.python(HOSTED, "--rank", 0, "--master_port", taken.getsockname()[1]).refuses("--master_port")
@@ -174,7 +181,9 @@ for words in [[script, "--help"] for script in scripts] + [scripts[:1]]:
 """
 
 
-@pytest.mark.parametrize("group", [[RNN], [HYBRID], [HOSTED, BATCH_UPDATE, SPARSE]], ids=lambda g: g[0].parent.name)
+@pytest.mark.parametrize(
+    "group", [[RNN], [HYBRID], [HOSTED, BATCH_UPDATE, SPARSE]], ids=lambda g: g[0].parent.name
+)
 def test_without_rpc_help_works_and_a_run_explains(group, launch):
     job = launch.python("-c", WITHOUT_RPC, group[0].parent, *group, cold=True).refuses("has no RPC")
     assert job.stdout.count("usage:") == len(group)

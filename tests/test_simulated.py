@@ -7,7 +7,18 @@ import shutil
 import pytest
 
 from harness import jobs
-from harness.jobs import BATCH_UPDATE, HOSTED, HYBRID, LAUNCHER, LESSON_1, LESSON_2, LESSON_3, RNN, SPARSE, all_succeed
+from harness.jobs import (
+    BATCH_UPDATE,
+    HOSTED,
+    HYBRID,
+    LAUNCHER,
+    LESSON_1,
+    LESSON_2,
+    LESSON_3,
+    RNN,
+    SPARSE,
+    all_succeed,
+)
 from harness.results import assert_close, metrics
 
 PLAIN = ["--optimizer", "sgd", "--dropout", 0]
@@ -50,7 +61,9 @@ def assert_set_up_in_order(finished, expected, backend="simccl"):
     by_rank = events(finished)
     for rank, index in expected.items():
         names = [event["event"] for event in by_rank[rank]]
-        assert names.index("set_device_index") < names.index("init_process_group"), "the device was set too late"
+        assert names.index("set_device_index") < names.index("init_process_group"), (
+            "the device was set too late"
+        )
         assert "default_backend" in names[: names.index("init_process_group")]
         assert by_rank[rank][names.index("init_process_group")]["backend"] == backend
         used = {event["index"] for event in by_rank[rank] if "index" in event}
@@ -76,9 +89,13 @@ def test_two_launchers_match_the_cpu(script, fill, launch, tmp_path):
     layout, ranks, words = SCRIPTS[script]
     launch.torchrun(sum(layout), script, *fill(words), "--out", "cpu").succeeds()
     finished = on_two_nodes(launch, layout, script, *fill(words), "--out", "sim")
-    assert_set_up_in_order(finished, expected_devices(layout, ranks), "simccl" if script.parent == jobs.SERIES else "gloo")
+    assert_set_up_in_order(
+        finished, expected_devices(layout, ranks), "simccl" if script.parent == jobs.SERIES else "gloo"
+    )
     assert_close(tmp_path / "sim", tmp_path / "cpu", 1e-5)
-    assert metrics(tmp_path / "sim")[0]["test_loss"] == pytest.approx(metrics(tmp_path / "cpu")[0]["test_loss"], 1e-4)
+    assert metrics(tmp_path / "sim")[0]["test_loss"] == pytest.approx(
+        metrics(tmp_path / "cpu")[0]["test_loss"], 1e-4
+    )
 
     if script in PREDICTORS:
         name, *more = fill(PREDICTORS[script])
@@ -90,7 +107,9 @@ def test_two_launchers_match_the_cpu(script, fill, launch, tmp_path):
 def test_lessons_1_and_2_match_the_cpu(small, launch, tmp_path):
     words = [1, "--data", small, *PLAIN]
     launch.python(LESSON_1, *words, "--batch_size", 64, "--out", "cpu").succeeds()
-    job = launch.python(LESSON_1, *words, "--batch_size", 64, "--out", "one", simulated={"devices": 2}).succeeds()
+    job = launch.python(
+        LESSON_1, *words, "--batch_size", 64, "--out", "one", simulated={"devices": 2}
+    ).succeeds()
     assert "device sim:0" in job.stdout
     job = launch.python(LESSON_2, *words, "--out", "two", simulated={"devices": 2}).succeeds()
     assert "device sim:0 | backend simccl | world size 2" in job.stdout
@@ -109,7 +128,9 @@ def test_a_snapshot_moves_between_kinds_of_device(small, launch, tmp_path):
     words = ["--data", small, "--model", "mlp", "--dropout", 0]
     launch.torchrun(2, LESSON_3, 3, *words, "--out", "cpu").succeeds()
     for epochs, device in enumerate(["sim", "cpu", "sim"], start=1):
-        launch.torchrun(2, LESSON_3, epochs, *words, "--device", device, "--out", "both", simulated={"devices": 2}).succeeds()
+        launch.torchrun(
+            2, LESSON_3, epochs, *words, "--device", device, "--out", "both", simulated={"devices": 2}
+        ).succeeds()
     assert_close(tmp_path / "both", tmp_path / "cpu", 1e-5)
 
 
@@ -125,7 +146,9 @@ def test_the_sparse_benchmark(launch, tmp_path):
     words = ["--table_rows", 500, "--steps", 5, "--warm_up", 0, "--trainer", "ddp", "ddp_sparse_rpc"]
     launch.torchrun(3, SPARSE, *words, "--out", "cpu").succeeds()
     assert_set_up_in_order(on_two_nodes(launch, [2, 1], SPARSE, *words, "--out", "sim"), {1: 0, 2: 0}, "gloo")
-    cpu, sim = (json.loads((tmp_path / out / "benchmark.json").read_text())["trainers"] for out in ("cpu", "sim"))
+    cpu, sim = (
+        json.loads((tmp_path / out / "benchmark.json").read_text())["trainers"] for out in ("cpu", "sim")
+    )
     assert sim["ddp_sparse_rpc"]["weight_difference"] < 1e-6
     assert sim["ddp_sparse_rpc"]["last_loss"] == pytest.approx(cpu["ddp_sparse_rpc"]["last_loss"], 1e-5)
 
@@ -147,7 +170,9 @@ def test_layouts_that_do_not_fit(launch, fill):
     launch.torchrun(3, LAUNCHER, simulated={"devices": 4}).refuses("cannot be shared equally", "1 or 2 or 4")
     one = {"simulated": {"devices": 1}}
     launch.torchrun(2, LAUNCHER, **one).refuses("more processes than devices")
-    launch.torchrun(2, LESSON_3, **one).refuses("2 processes on this node, but it has 1 sim", "--nproc-per-node 1")
+    launch.torchrun(2, LESSON_3, **one).refuses(
+        "2 processes on this node, but it has 1 sim", "--nproc-per-node 1"
+    )
     launch.python(LESSON_2, "--world_size", 2, **one).refuses("--world_size 1")
     for job in launch.nodes([1, 1], LAUNCHER, **one):
         job.refuses("ranks 0 and 1 are on one device")
@@ -162,9 +187,21 @@ def test_layouts_that_do_not_fit(launch, fill):
 SET_DEVICE = re.search(r"    if device.type != .*\n.*set_device_index.*\n", LESSON_3.read_text())[0]
 MISTAKES = {
     "dropped .to(device)": (LESSON_3, [("data.classes).to(device)", "data.classes)")], "module parameters"),
-    "a total left on the CPU": (LESSON_3, [("int64, device=device", "int64"), ("labels).sum()", "labels).sum().cpu()")], "cpu tensor entered"),
-    "RANK for LOCAL_RANK": (LESSON_3, [("args.device, local_rank,", 'args.device, int(__import__("os").environ["RANK"]),')], "invalid device"),
-    "set-up calls swapped": (LESSON_3, [(SET_DEVICE, ""), ("\n\ndef train(", f"{SET_DEVICE}\n\ndef train(")], "set too late"),
+    "a total left on the CPU": (
+        LESSON_3,
+        [("int64, device=device", "int64"), ("labels).sum()", "labels).sum().cpu()")],
+        "cpu tensor entered",
+    ),
+    "RANK for LOCAL_RANK": (
+        LESSON_3,
+        [("args.device, local_rank,", 'args.device, int(__import__("os").environ["RANK"]),')],
+        "invalid device",
+    ),
+    "set-up calls swapped": (
+        LESSON_3,
+        [(SET_DEVICE, ""), ("\n\ndef train(", f"{SET_DEVICE}\n\ndef train(")],
+        "set too late",
+    ),
 }
 
 
@@ -185,7 +222,9 @@ def test_mistakes_are_caught(name, fill, launch, tmp_path):
 
 def test_a_device_tensor_in_rpc_is_caught(fill, launch, tmp_path):
     copy = shutil.copytree(RNN.parent, tmp_path / "copy")
-    (copy / "rnn.py").write_text((copy / "rnn.py").read_text().replace("dropout(outputs).cpu()", "dropout(outputs)"))
+    (copy / "rnn.py").write_text(
+        (copy / "rnn.py").read_text().replace("dropout(outputs).cpu()", "dropout(outputs)")
+    )
     job = launch.torchrun(2, copy / "main.py", *fill(SCRIPTS[RNN][2]), simulated={"devices": 2}).fails()
     assert "sim: a device tensor was" in job.output
 

@@ -19,24 +19,23 @@ usual_batch, usual_findings = benchmark.make_batch, benchmark.findings
 def make_batch(args, trainer, step):
     ids, labels = usual_batch(args, trainer, step)
     empty = [bags[:, :0] for bags in ids]
-    cases = [[bags % 3 for bags in ids], [bags % 50 * 3 + trainer for bags in ids], ids if trainer else empty, empty]
-    return cases[step % 4], labels
+    repeated, disjoint = [bags % 3 for bags in ids], [bags % 50 * 3 + trainer for bags in ids]
+    return [repeated, disjoint, ids if trainer else empty, empty][step % 4], labels
 def findings(trainers):
-    torch.save({name: t.module.state_dict() for name, t in trainers.items()}, f"rank{torch.distributed.get_rank()}")
+    weights = {name: trainer.module.state_dict() for name, trainer in trainers.items()}
+    torch.save(weights, f"rank{torch.distributed.get_rank()}")
     return usual_findings(trainers)
 benchmark.make_batch, benchmark.findings = make_batch, findings
 benchmark.main(benchmark.arguments().parse())
 """
 WATCH_SERVER = """
-import os, torch
-class Watched(torch.futures.Future):
-    made = 0
-    def __init__(self, **options):
-        super().__init__(**options)
-        Watched.made += 1
-        if Watched.made in (400, 2000):
-            os.write(1, f"resident pages {open('/proc/self/statm').read().split()[1]}\\n".encode())
-torch.futures.Future = Watched
+import itertools, os, torch
+answers, set_result = itertools.count(1), torch.futures.Future.set_result
+def watched(future, result):
+    if isinstance(result, tuple) and next(answers) in (200, 1000):
+        os.write(1, f"resident pages {open('/proc/self/statm').read().split()[1]}\\n".encode())
+    set_result(future, result)
+torch.futures.Future.set_result = watched
 """
 
 

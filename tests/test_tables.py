@@ -16,7 +16,20 @@ from support.errors import UsageError
 from table import LABEL_NAMES, read_table
 
 DEFAULTS = dict(no_header=False, delimiter=None, quotes="auto", encoding=None, label=None, columns=None)
-PIECES = ["café", "a,b", "x;y", 'say "hi"', '"', "two\nlines", "tab\there", "€5", "a|b", "it's", "plain", "words"]
+PIECES = [
+    "café",
+    "a,b",
+    "x;y",
+    'say "hi"',
+    '"',
+    "two\nlines",
+    "tab\there",
+    "€5",
+    "a|b",
+    "it's",
+    "plain",
+    "words",
+]
 
 
 def read(tmp_path, content, **flags):
@@ -37,18 +50,24 @@ def test_any_dialect_reads_back(seed, tmp_path):
     names.insert(chance.randint(0, len(names)), "label")
 
     def cell(name):
-        return chance.choice("ab") if name == "label" else " ".join(chance.choices(PIECES, k=chance.randint(0, 3)))
+        return (
+            chance.choice("ab") if name == "label" else " ".join(chance.choices(PIECES, k=chance.randint(0, 3)))
+        )
 
     rows = [[cell(name) for name in names] for _ in range(chance.randint(2, 30))]
     text, delimiter = io.StringIO(), chance.choice(",;\t|")
     quoting = chance.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
-    writer = csv.writer(text, delimiter=delimiter, quoting=quoting, lineterminator=chance.choice(["\n", "\r\n"]))
+    writer = csv.writer(
+        text, delimiter=delimiter, quoting=quoting, lineterminator=chance.choice(["\n", "\r\n"])
+    )
     padding = [""] * chance.choice([0, 0, 2])
     if chance.random() < 0.3:
         writer.writerows([["Tickets, by month", *[""] * chance.choice([0, len(names) - 1])], []])
     writer.writerow([chance.choice([name, name.upper(), f" {name} "]) for name in names] + padding)
     for row in rows:
-        writer.writerow([chance.choice([value, f" {value} "]) if value in ("a", "b") else value for value in row] + padding)
+        writer.writerow(
+            [chance.choice([value, f" {value} "]) if value in ("a", "b") else value for value in row] + padding
+        )
         if chance.random() < 0.1:
             writer.writerow(chance.choice([[], [""] * len(names)]))
     saved = text.getvalue().encode(chance.choice(["utf-8", "utf-8-sig", "utf-16", "cp1252"]))
@@ -114,5 +133,7 @@ def test_features_are_tied_to_their_column_and_the_same_in_every_process():
     assert not set(ours) & set(cell_features("body", "text", "Naïve words"))
     assert (column_kind(["red", "blue"]), column_kind(["你好世界你好世界"])) == ("category", "text")
     code = "from features import cell_features; print(cell_features('title', 'text', 'Naïve words').tolist())"
-    other = subprocess.run([sys.executable, "-c", code], cwd=HYBRID.parent, capture_output=True, text=True, timeout=120)
+    other = subprocess.run(
+        [sys.executable, "-c", code], cwd=HYBRID.parent, capture_output=True, text=True, timeout=120
+    )
     assert other.stdout.strip() == str(ours)

@@ -27,12 +27,8 @@ head=$(scontrol show node "$SLURMD_NODENAME" | sed -n 's/.*NodeAddr=\([^ ]*\).*/
 port=$("$python" -c 'import socket; s = socket.socket(); s.bind(("", 0)); print(s.getsockname()[1])')
 
 warned=false
-pass_on_warning() {
-  warned=true
-  # As SIGTERM, which torchrun hands to its workers. Without --batch, it goes to the launchers and not here.
-  scancel --signal=TERM "$SLURM_JOB_ID" || true
-}
-trap pass_on_warning USR1
+# Pass the warning on as SIGTERM, which torchrun hands to its workers. Without --batch, it does not come here.
+trap 'warned=true; scancel --signal=TERM "$SLURM_JOB_ID" || true' USR1
 trap : TERM # Pre-emption and scancel signal the launchers too. Stay until they have saved.
 
 srun --cpus-per-task="$cores" --kill-on-bad-exit=0 "$python" -m torch.distributed.run \

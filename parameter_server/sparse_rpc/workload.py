@@ -29,7 +29,7 @@ class Model(nn.Module):
 
 
 def make_batch(args: Namespace, trainer: int, step: int) -> Batch:
-    """Ids for each table, and labels. The chance of id n falls as (n + 1) ** -skew, as with words or products."""
+    """Ids for each table, and labels. The chance of id n falls as (n + 1) ** -skew, as with words."""
     generator = torch.Generator().manual_seed(hash((args.seed, trainer, step)) % 2**63)
     uniform = torch.rand(args.tables, args.batch_size, args.ids, generator=generator, dtype=torch.float64)
     top, power = args.table_rows + 1, 1 - args.skew

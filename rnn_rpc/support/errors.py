@@ -22,7 +22,7 @@ T = TypeVar("T")
 TIMED_OUT = re.compile(r"Timed out (waiting|after)|wait timeout|socket has timed out|more than set timeout")
 DISCONNECTED = re.compile(
     r"Connection (closed|reset|refused|was likely closed)|Broken pipe|connectFullMesh|pair closure"
-    r"|Socket (closed|unexpectedly closed)|Failed to recv|eof \(this error|ECONN|EPIPE"
+    r"|Socket (closed|unexpectedly closed)|Failed to recv|(?i:eof).* \(this error|ECONN|EPIPE"
 )
 _failing = threading.Lock()
 

@@ -3,16 +3,17 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 from torch.distributed import rpc
 
 from .errors import TIMED_OUT, fail
+from .job import gloo_group
 
 SECONDS_BETWEEN_BEATS = 0.5
 SECONDS_TO_SHUT_DOWN = 20
+A_YEAR = 365 * 24 * 3600
 
 
 def beat(group: dist.ProcessGroup, finished: threading.Event, timeout: float) -> None:
@@ -54,8 +55,7 @@ def watching_peers(timeout: float) -> Iterator[dist.ProcessGroup]:
     An exception skips the shutdown on purpose: it would tell the peers that all went well.
     """
     finished = threading.Event()
-    group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
-    everyone = dist.new_group(backend="gloo", timeout=timedelta(days=365))
+    group, everyone = gloo_group(timeout), gloo_group(A_YEAR)
     heart = threading.Thread(target=beat, args=(group, finished, timeout), daemon=True)
     heart.start()
     yield everyone

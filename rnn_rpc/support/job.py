@@ -9,7 +9,7 @@ import uuid
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch.distributed as dist
 
@@ -146,10 +146,14 @@ def why_it_would_hang(cards: dict[int, dict[str, Any]]) -> str:
     return ""
 
 
+def gloo_group(timeout: float) -> dist.ProcessGroup:
+    return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout)))
+
+
 def cpu_group(timeout: float) -> dist.ProcessGroup:
     """All ranks over gloo, for small talk that must not wait for a device. All must make the first call."""
     if (group := _cpu_groups.get("world")) is None:
-        group = _cpu_groups["world"] = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
+        group = _cpu_groups["world"] = gloo_group(timeout)
     return group
 
 

@@ -9,6 +9,7 @@ fail() {
 }
 
 # read_arguments DEFAULT_SCRIPT [SCRIPT] [PROCESSES] [ARGS...] sets script, processes and arguments.
+# shellcheck disable=SC2034 # run_example.sh reads processes.
 read_arguments() {
   script=$1 processes=
   shift

@@ -12,7 +12,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 def install(do, rank=0, step=None, save=None, call=None, times=1):
     """`do` lists signal names, "raise", or "pause", which lasts until a file called go exists.
 
-    `step`, `save` and `call` (sent or served) count from the start of the process. `times` counts over restarts too.
+    `step`, `save` and `call` (sent or served) count from the start of the process.
+    `times` counts over restarts too.
     """
     counts = {"step": 0, "save": 0, "call": 0}
 

@@ -136,9 +136,14 @@ def register_device(devices, first):
     torch.Tensor.pin_memory = lambda self: self
     kernels = torch.library.Library("aten", "IMPL")
     libraries.append(kernels)
-    for name, operation in {"empty.memory_format": aten.empty.memory_format, "empty_strided": aten.empty_strided.default}.items():
+    for name, operation in {
+        "empty.memory_format": aten.empty.memory_format,
+        "empty_strided": aten.empty_strided.default,
+    }.items():
         kernels.impl(name, functools.partial(compute, operation), "PrivateUse1")
-    kernels.impl("_copy_from", lambda source, target, _=False: compute(aten.copy_.default, target, source), "PrivateUse1")
+    kernels.impl(
+        "_copy_from", lambda source, target, _=False: compute(aten.copy_.default, target, source), "PrivateUse1"
+    )
     kernels.impl("_thnn_fused_lstm_cell", lstm_cell, "AutogradPrivateUse1")
 
 
@@ -180,7 +185,9 @@ def patch_distributed():
     def guard_collective(tensor, *args, group=None, **_):
         group = group or next((arg for arg in args if isinstance(arg, dist.ProcessGroup)), None)
         if (dist.get_backend(group) == "simccl") != isinstance(tensor, SimTensor):
-            raise RuntimeError(f"sim: a {tensor.device.type} tensor entered a {dist.get_backend(group)} collective")
+            raise RuntimeError(
+                f"sim: a {tensor.device.type} tensor entered a {dist.get_backend(group)} collective"
+            )
 
     def guard_rpc(_pickler, tensor):
         if isinstance(tensor, SimTensor):
@@ -188,7 +195,9 @@ def patch_distributed():
 
     for name in ("all_reduce", "broadcast"):
         before(dist, name, guard_collective)
-    before(dist, "get_default_backend_for_device", lambda d: log("default_backend", device=torch.device(d).type))
+    before(
+        dist, "get_default_backend_for_device", lambda d: log("default_backend", device=torch.device(d).type)
+    )
     before(dist, "init_process_group", lambda backend, **_: log("init_process_group", backend=backend))
     rpc.init_rpc = functools.partial(init_rpc, rpc.init_rpc)
     before(type(rpc.internal._internal_rpc_pickler), "_tensor_reducer", guard_rpc)

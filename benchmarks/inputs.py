@@ -1,0 +1,57 @@
+"""Write the data sets of each size that the comparisons need."""
+
+import gzip
+import struct
+import sys
+from pathlib import Path
+
+from measure import ROOT
+
+FEW_TEST_IMAGES = 100  # So that scoring does not count as start-up.
+
+
+class Inputs:
+    """`source` holds Fashion-MNIST's four gzipped files. A `share` above 1 repeats the data."""
+
+    def __init__(self, source: Path, directory: Path, scale: float) -> None:
+        self.source, self.directory, self.scale = source, directory, scale
+
+    def images(self, share: float = 1, all_tests: bool = False) -> Path:
+        """In torchvision's layout, which the lessons read too."""
+        root = self.directory / f"images-{share}-{all_tests}"
+        if not (raw := root / "FashionMNIST/raw").exists():
+            raw.mkdir(parents=True)
+            for name, header, size in (("images-idx3-ubyte", 16, 28 * 28), ("labels-idx1-ubyte", 8, 1)):
+                for split in ("train", "t10k"):
+                    content = self.read(f"{split}-{name}.gz")
+                    count = (len(content) - header) // size
+                    if split == "train":
+                        count = max(256, round(count * share * self.scale))
+                    elif not all_tests:
+                        count = FEW_TEST_IMAGES
+                    samples = (content[header:] * int(share + 1))[: count * size]
+                    start = content[:4] + struct.pack(">I", count) + content[8:header]
+                    (raw / f"{split}-{name}").write_bytes(start + samples)
+        return root
+
+    def read(self, name: str) -> bytes:
+        try:
+            return gzip.decompress((self.source / name).read_bytes())
+        except (OSError, EOFError):
+            sys.exit(
+                f"error: cannot read {self.source / name}. Install Debian's dataset-fashion-mnist, "
+                "or give --data a directory with Fashion-MNIST's four gzipped files."
+            )
+
+    def lines(self, sample: str, share: float, header: int) -> Path:
+        lines = (ROOT / sample).read_text().splitlines(keepends=True)
+        count = round((len(lines) - header) * share * self.scale)
+        path = self.directory / f"{share}-{Path(sample).name}"
+        path.write_text("".join(lines[:header] + (lines[header:] * int(share + 1))[:count]))
+        return path
+
+    def text(self, share: float = 1) -> Path:
+        return self.lines("rnn_rpc/sample_data/sentences.txt", share, header=0)
+
+    def table(self, share: float = 1) -> Path:
+        return self.lines("ddp_rpc/sample_data/topics.csv", share, header=1)

@@ -1,0 +1,72 @@
+"""What the peers of lesson 3 share: its flags and model, the usual data set, and its line of metrics."""
+
+import json
+import os
+import time
+from argparse import Namespace
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import Dataset
+
+from support.cli import Parser, count
+from support.devices import local_device
+from support.images import add_image_arguments
+from support.models import MODELS
+from support.network import stay_on_loopback
+
+SHAPE, CLASSES = (1, 28, 28), 10
+
+
+def start() -> tuple[Namespace, torch.device]:
+    parser = Parser(None)
+    parser.add_argument("total_epochs", type=count)
+    parser.add_argument("--tuned", action="store_true")
+    add_image_arguments(parser)
+    args = parser.parse()
+    stay_on_loopback()
+    device = local_device(args.device, int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"]))
+    if device.type != "cpu":
+        torch.accelerator.set_device_index(device.index)
+    torch.manual_seed(args.seed)
+    return args, device
+
+
+def usual_model(args: Namespace) -> nn.Module:
+    return MODELS[args.model](SHAPE, CLASSES, args.dropout)
+
+
+def usual_dataset(root: str | Path, train: bool = True) -> Dataset:
+    from torchvision import datasets, transforms
+
+    transform = transforms.Compose([transforms.ToTensor(), transforms.Normalize([0.5], [0.5])])
+    return datasets.FashionMNIST(root, train, transform)
+
+
+class Epoch:
+    """Times an epoch as the lessons do: from before its first batch until its loss is summed over ranks."""
+
+    def __init__(self, args: Namespace, number: int) -> None:
+        self.args, self.number, self.steps, self.start = args, number, 0, time.perf_counter()
+        self.loss_sum = torch.zeros(())
+
+    def add(self, loss: torch.Tensor) -> None:
+        self.loss_sum = self.loss_sum + loss.detach()
+        self.steps += 1
+
+    def stop(self) -> None:
+        if dist.is_initialized():
+            dist.all_reduce(self.loss_sum)
+        self.loss = self.loss_sum.item() / (self.steps * int(os.environ["WORLD_SIZE"]))
+        self.seconds = time.perf_counter() - self.start
+
+    def record(self, **scores: float) -> None:
+        if os.environ["RANK"] == "0":
+            samples = self.steps * self.args.batch_size * int(os.environ["WORLD_SIZE"])
+            row = dict(epoch=self.number, step=self.steps * self.number, train_loss=self.loss, **scores)
+            self.args.out.mkdir(parents=True, exist_ok=True)
+            with open(self.args.out / "metrics.jsonl", "a") as file:
+                print(json.dumps(row | {"samples_per_s": samples / self.seconds}), file=file)
+            print(f"epoch {self.number} | train loss {self.loss:.4f}", flush=True)

@@ -1,0 +1,41 @@
+"""The most that the hardware allows: lesson 3's computation on every rank, with no loading and no DDP."""
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from common import Epoch, start
+
+from support.images import load_data
+from support.loading import load_batch
+from support.memory import keep_freed_memory
+from support.models import build_model, build_optimizer
+
+
+def main() -> None:
+    args, device = start()
+    dist.init_process_group(dist.get_default_backend_for_device(device))
+    data = load_data(args)
+    keep_freed_memory()
+    model = build_model(args, data.shape, data.classes).to(device)
+    optimizer = build_optimizer(args, model.parameters())
+    # All loaded beforehand. One batch over and over would be learnt by heart, and its tiny gradients are slow.
+    rows = torch.arange(len(data.train) // dist.get_world_size()).split(args.batch_size)
+    batches = [load_batch(data.train, row, device, args.seed, 0) for row in rows if len(row) == args.batch_size]
+
+    for number in range(1, args.total_epochs + 1):
+        dist.barrier()
+        epoch = Epoch(args, number)
+        for images, labels in batches:
+            loss = F.cross_entropy(model(images), labels)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            epoch.add(loss)
+        epoch.stop()
+        epoch.record()
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,49 @@
+"""The usual recipe: per-sample transforms, DataLoader, DistributedSampler, and DDP and Adam as they come."""
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from common import Epoch, start, usual_dataset, usual_model
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.data import DataLoader, DistributedSampler
+
+from support.models import set_learning_rate
+
+
+def main() -> None:
+    args, device = start()
+    dist.init_process_group(dist.get_default_backend_for_device(device))
+    train, test = usual_dataset(args.data), usual_dataset(args.data, train=False)
+    sampler: DistributedSampler = DistributedSampler(train)
+    loader = DataLoader(
+        train, args.batch_size, sampler=sampler, drop_last=True, pin_memory=device.type != "cpu"
+    )
+    test_loader = DataLoader(test, args.batch_size, sampler=DistributedSampler(test, shuffle=False))
+    model = DDP(usual_model(args).to(device))
+    optimizer = torch.optim.Adam(model.parameters(), args.lr)
+
+    for number in range(1, args.total_epochs + 1):
+        epoch = Epoch(args, number)
+        sampler.set_epoch(number)
+        model.train()
+        for images, labels in loader:
+            set_learning_rate(optimizer, args, (number - 1 + epoch.steps / len(loader)) / args.total_epochs)
+            loss = F.cross_entropy(model(images.to(device)), labels.to(device))
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            epoch.add(loss)
+        epoch.stop()
+
+        model.eval()
+        with torch.no_grad():
+            right = torch.cat([model(x.to(device)).argmax(dim=1) == y.to(device) for x, y in test_loader])
+        share = right.float().mean() / dist.get_world_size()
+        dist.all_reduce(share)
+        epoch.record(test_accuracy=share.item())
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,85 @@
+"""The usual recipe under Lightning. With --tuned, Lightning gets everything that makes lesson 3 fast."""
+
+import os
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import Any
+
+import lightning
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from common import Epoch, start, usual_dataset, usual_model
+from lightning.pytorch.strategies import DDPStrategy
+from torch.utils.data import DataLoader
+
+from support.images import load_data
+from support.loading import load_batches
+from support.memory import keep_freed_memory
+from support.models import build_model, build_optimizer
+from support.shuffle import shuffled_batches
+
+
+class OurBatches:
+    def __init__(self, args: Namespace, device: torch.device) -> None:
+        self.args, self.device, self.data, self.epoch = args, device, load_data(args), 0
+        self.rank, self.world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+
+    def __len__(self) -> int:
+        return len(self.data.train) // (self.args.batch_size * self.world_size)
+
+    def __iter__(self) -> Iterator[Any]:
+        self.epoch += 1
+        args, train = self.args, self.data.train
+        batches = shuffled_batches(len(train), args.batch_size * self.world_size, args.seed, self.epoch)
+        return load_batches(train, batches[:, self.rank :: self.world_size], self.device, args)
+
+
+class Classifier(lightning.LightningModule):
+    def __init__(self, model: torch.nn.Module, args: Namespace) -> None:
+        super().__init__()
+        self.model, self.args = model, args
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        if self.args.tuned:
+            return build_optimizer(self.args, self.parameters())
+        return torch.optim.Adam(self.parameters(), self.args.lr)
+
+    def on_train_epoch_start(self) -> None:
+        self.epoch = Epoch(self.args, self.current_epoch + 1)
+
+    def training_step(self, batch: Any) -> torch.Tensor:
+        loss = F.cross_entropy(self.model(batch[0]), batch[1])
+        self.epoch.add(loss)
+        return loss
+
+    def on_train_epoch_end(self) -> None:
+        self.epoch.stop()
+        self.epoch.record()
+
+
+def main() -> None:
+    args, device = start()
+    loader: Any
+    if args.tuned:
+        loader = OurBatches(args, device)
+        keep_freed_memory()
+        model = build_model(args, loader.data.shape, loader.data.classes)
+    else:
+        loader = DataLoader(usual_dataset(args.data), args.batch_size, shuffle=True, drop_last=True)
+        model = usual_model(args)
+    # Without a logger, checkpoints and a progress bar, all of which would only slow it down.
+    trainer = lightning.Trainer(
+        accelerator=device.type,
+        devices=int(os.environ["LOCAL_WORLD_SIZE"]),
+        strategy=DDPStrategy(gradient_as_bucket_view=args.tuned),
+        max_epochs=args.total_epochs,
+        barebones=True,
+    )
+    trainer.fit(Classifier(model, args), loader)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

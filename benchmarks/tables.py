@@ -1,0 +1,125 @@
+"""The results as the Markdown of docs/performance.md."""
+
+import math
+import re
+import statistics
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from ratios import BASELINES, HOOK, median, ratios, speed_over
+
+Runs = dict[str, list[dict[str, Any]]]
+LINK_BYTES_PER_S, HOP_SECONDS = 25e9 / 8, 25e-6
+
+
+def table(header: str, rows: Iterable[Iterable[Any]]) -> str:
+    lines = [
+        header,
+        " | ".join(["---"] * (header.count("|") + 1)),
+        *(" | ".join(map(str, row)) for row in rows),
+    ]
+    return "\n".join(f"| {line} |" for line in lines)
+
+
+def spread(values: list[float], digits: int = 2) -> str:
+    middle, low, high = (f"{pick(values):,.{digits}f}" for pick in (statistics.median, min, max))
+    return f"{middle} ({low} to {high})" if len(values) > 1 else middle
+
+
+def ratio_table(results: dict[str, Any]) -> str:
+    rows = []
+    for work, against, rounds, target in ratios(results):
+        verdict = (
+            f"{target:g}, {'met' if statistics.median(rounds) >= target else '**missed**'}" if target else ""
+        )
+        rows.append([work, against, spread(rounds), len(rounds), verdict])
+    return table("Work | Against | Our speed, as a multiple | Rounds | Target", rows)
+
+
+def run_table(results: dict[str, Any]) -> str:
+    rows = []
+    for comparison in results["comparisons"].values():
+        for name, rounds in comparison["runs"].items():
+            if comparison["targets"] and "samples_per_s" in rounds[0]:
+                speed = spread([found["samples_per_s"] for found in rounds], 0)
+                costs = f"{median(rounds, 'start_up_s'):.1f}", f"{median(rounds, 'peak_mb'):,.0f}"
+                rows.append([comparison["title"], name, speed, f"{median(rounds, 'train_loss'):.2f}", *costs])
+    return table("Work | Run | Samples/s | Last loss | Start-up, s | Peak MB", rows)
+
+
+def sparse_hook(runs: Runs) -> str:
+    rows = []
+    for name in runs["hook"][0]["trainers"]:
+        rounds = [found["trainers"][name] for found in runs["hook"]]
+        label = (BASELINES | {HOOK: "RPC hook"})[name]
+        rows.append(
+            [label, spread([found["step_ms"] for found in rounds], 1), f"{median(rounds, 'bytes_sent'):,.0f}"]
+        )
+    return table("Table's gradient by | Step, ms | Bytes a trainer sends a step", rows)
+
+
+def snapshots(runs: Runs) -> str:
+    rounds = zip(runs["each step"], runs["each epoch"], strict=True)
+    cost = spread([often["step_ms"] - seldom["step_ms"] for often, seldom in rounds], 1)
+    size, step = median(runs["each step"], "snapshot_bytes") / 1e6, median(runs["each epoch"], "step_ms")
+    return f"A snapshot of the `cnn` is {size:.1f} MB. It costs {cost} ms, and a step {step:.1f} ms."
+
+
+def options(runs: Runs) -> str:
+    rows = [
+        [f"`{name}`", spread(speed_over(rounds, runs["no option"])), f"{median(rounds, 'start_up_s'):.0f}"]
+        for name, rounds in runs.items()
+        if name != "no option"
+    ]
+    return table("Option | Speed, as a multiple of lesson 5 without it | Start-up, s", rows)
+
+
+def to_90(runs: Runs) -> str:
+    seconds = {name: rounds[0]["seconds_to_90"] for name, rounds in runs.items()}
+    return table(
+        "Run | Seconds from launch to 90%", [[n, f"{s:.0f}" if s else "never"] for n, s in seconds.items()]
+    )
+
+
+def tenfold(runs: Runs) -> str:
+    rows = []
+    for kind in ("images", "text", "table"):
+        small, large = runs[f"{kind} x1"][0], runs[f"{kind} x10"][0]
+        cells = [
+            f"{small[k]:,.0f} to {large[k]:,.0f} ({large[k] / small[k]:.1f}x)" for k in ("seconds", "peak_mb")
+        ]
+        rows.append([kind, *cells, f"{10 * small['samples_per_s'] / large['samples_per_s']:.1f}x"])
+    return table("Data | Seconds, launch to exit | Peak MB | Training time alone", rows)
+
+
+def projection(runs: Runs) -> str:
+    compute, size = median(runs["limit"], "step_ms") / 1000, median(runs["lesson 3"], "checkpoint_bytes")
+
+    def efficiency(devices: int, seconds: float) -> str:
+        talk = 2 * (devices - 1) / devices * size / LINK_BYTES_PER_S + 2 * math.log2(devices) * HOP_SECONDS
+        return f"{seconds / (seconds + talk):.0%}"
+
+    speeds = {"As measured": 1, "10 times as fast": 10, "100 times as fast": 100}
+    rows = [[name, *(efficiency(n, compute / times) for n in (8, 64, 512))] for name, times in speeds.items()]
+    return (
+        f"Measured for the `cnn`: C = {1000 * compute:.1f} ms and G = {size / 1e6:.2f} MB. "
+        f"Assumed: B = {8 * LINK_BYTES_PER_S / 1e9:g} Gbit/s and L = {1e6 * HOP_SECONDS:g} µs.\n\n"
+    ) + table("Projected efficiency, with each device | 8 devices | 64 | 512", rows)
+
+
+def tables(results: dict[str, Any]) -> dict[str, str]:
+    versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
+    sections = {"machine": f"Measured on {results['hardware']}, with {versions}."}
+    sections |= {"ratios": ratio_table(results), "runs": run_table(results)}
+    for write in (sparse_hook, snapshots, options, to_90, tenfold, projection):
+        if comparison := results["comparisons"].get("cnn" if write is projection else write.__name__):
+            sections[write.__name__] = write(comparison["runs"])
+    return sections
+
+
+def fill_in(page: Path, sections: dict[str, str]) -> None:
+    """Replace what stands between each <!-- name --> and the next <!-- end -->."""
+    marked = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+    text = marked.sub(lambda found: f"{found[1]}\n{sections[found[2]]}\n\n{found[3]}", page.read_text("utf-8"))
+    page.write_text(text, "utf-8")

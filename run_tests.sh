@@ -1,0 +1,18 @@
+#!/usr/bin/env bash
+# Usage: ./run_tests.sh [PYTEST ARGS...]
+# Runs ruff, mypy, shellcheck and pytest. `-m slow` and `-m hardware` select the tests that are left out.
+set -euo pipefail
+# shellcheck source=tools/environment.sh
+source "$(dirname -- "${BASH_SOURCE[0]}")/tools/environment.sh"
+use_requirements "$root/tests/requirements.txt"
+cd -- "$root"
+
+"$PYTHON" -m ruff check .
+"$PYTHON" -m ruff format --check .
+# A folder at a time, because each has its own `support` and several have a `main`.
+for folder in launcher_example ddp_tutorial_series rnn_rpc ddp_rpc parameter_server tools benchmarks; do
+  "$PYTHON" -m mypy "$folder"
+done
+programs=$("$PYTHON" -c 'import sysconfig; print(sysconfig.get_path("scripts"))')
+PATH=$programs:$PATH shellcheck --external-sources --source-path=SCRIPTDIR .ci/run ./*.sh ./*/*.sh ./*/*/*.sh
+exec "$PYTHON" -m pytest "$@"

@@ -1,0 +1,70 @@
+"""What is copied or generated has not drifted from its source, and a folder needs nothing but itself."""
+
+import shutil
+
+import pytest
+
+from harness.jobs import FOLDERS, ROOT, SERIES
+from tools import lesson_diffs, sync_support
+
+
+def files(directory):
+    paths = (path for path in directory.rglob("*") if "__pycache__" not in path.parts)
+    return {str(path.relative_to(directory)): path.read_bytes() for path in paths if path.is_file()}
+
+
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_a_folder_has_just_the_support_files_it_uses_with_the_same_bytes(folder):
+    originals = {name: sync_support.original(name).read_bytes() for name in sync_support.used_by(ROOT / folder)}
+    assert files(ROOT / folder / "support") == originals, "run tools/sync_support.py"
+    assert not any(path.is_symlink() for path in (ROOT / folder).rglob("*"))
+    assert (ROOT / folder / "requirements.txt").read_text() == (ROOT / "requirements.txt").read_text()
+
+
+def test_the_image_sample_is_the_same_in_both_folders():
+    assert files(SERIES / "sample_data") == files(ROOT / "parameter_server/sample_data")
+
+
+@pytest.mark.parametrize(("folder", "most"), [(SERIES.name, 3e6), ("rnn_rpc", 5e5), ("ddp_rpc", 1e6)])
+def test_samples_are_small_and_carry_their_licence(folder, most):
+    sample = files(ROOT / folder / "sample_data")
+    assert sum(map(len, sample.values())) <= most and {"LICENSE", "README.md"} < sample.keys()
+
+
+def test_the_lesson_diffs_are_current():
+    assert (SERIES / "DIFFS.md").read_text() == lesson_diffs.page(), "run tools/lesson_diffs.py"
+
+
+# Hides every installed package but those that installing the three named ones brings.
+ONLY_THREE = """
+import re, sys
+from importlib import metadata
+def normal(name):
+    return re.sub("[-_.]", "-", name).lower()
+installed = {normal(d.name): d for d in metadata.distributions()}
+kept, wanted = set(), ["torch", "torchvision", "numpy"]
+while wanted:
+    if (name := wanted.pop()) in installed and name not in kept:
+        kept.add(name)
+        needs = [need for need in installed[name].requires or [] if "extra ==" not in need]
+        wanted += [normal(re.match(r"[\\w.-]+", need)[0]) for need in needs]
+for module, owners in metadata.packages_distributions().items():
+    if not kept & set(map(normal, owners)):
+        sys.modules.setdefault(module, None)
+assert sys.modules["tqdm"] is sys.modules["pytest"] is None
+"""
+
+
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_alone_with_only_torch_torchvision_and_numpy(folder, small, small_text, small_table, launch, tmp_path):
+    words = {
+        "launcher_example": ["--megabytes", 1],
+        "ddp_tutorial_series": ["multinode.py", 2, 1, "--data", small],
+        "rnn_rpc": ["--data", small_text, "--epochs", 1],
+        "ddp_rpc": ["--data", small_table, "--epochs", 1],
+        "parameter_server": ["--data", small, "--epochs", 1],
+    }[folder]
+    copy = shutil.copytree(ROOT / folder, tmp_path / "my copy")
+    job = launch.command("bash", copy / "run_example.sh", *words, patch={"code": ONLY_THREE}).succeeds()
+    assert ("bandwidth" if folder == "launcher_example" else "epoch 1 |") in job.stdout
+    assert job.output == job.stdout

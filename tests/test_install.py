@@ -1,0 +1,86 @@
+"""The `distributed-examples` command, from each kind of install, outside the checkout and with no network."""
+
+import os
+import shutil
+import site
+import subprocess
+import sys
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from harness.jobs import FOLDERS, ROOT
+from harness.results import metrics
+
+
+def call(*words, cwd=None):
+    done = subprocess.run(list(map(str, words)), cwd=cwd, capture_output=True, text=True, timeout=180)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def files(directory):
+    """Each file's bytes, and whether it can be run."""
+    paths = (p for p in directory.rglob("*") if p.is_file() and "__pycache__" not in p.parts)
+    return {p.relative_to(directory): (p.read_bytes(), os.access(p, os.X_OK)) for p in paths}
+
+
+@pytest.fixture(scope="module")
+def clone(tmp_path_factory):
+    """A repository of the working tree as it is now."""
+    clone = tmp_path_factory.mktemp("source") / "clone"
+    ignored = [line.strip("/") for line in (ROOT / ".gitignore").read_text().split()]
+    shutil.copytree(ROOT, clone, ignore=shutil.ignore_patterns(".git", *ignored))
+    who = ["-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"]
+    for words in (["init"], ["add", "."], [*who, "commit", "-m", "test"]):
+        call("git", *words, cwd=clone)
+    return clone
+
+
+@pytest.fixture(scope="module")
+def wheel(clone):
+    call(sys.executable, "-m", "build", "--no-isolation", "--outdir", clone.parent, clone)  # From the sdist.
+    return next(clone.parent.glob("*.whl"))
+
+
+def install(directory, *source):
+    """Into a new environment that borrows this one's packages, to save installing PyTorch again."""
+    venv.create(directory, symlinks=True)
+    python = directory / "bin/python"
+    packages = Path(call(python, "-c", "import site; print(site.getsitepackages()[0])").strip())
+    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    call(python, "-m", "pip", "install", "--no-index", "--no-build-isolation", *source)
+    return directory / "bin/distributed-examples"
+
+
+def test_the_wheel_adds_one_top_level_name(wheel):
+    names = {name.split("/")[0] for name in zipfile.ZipFile(wheel).namelist()}
+    assert {name for name in names if not name.endswith(".dist-info")} == {"distributed_examples"}
+
+
+@pytest.mark.parametrize("kind", ["wheel", "git", "editable"])
+def test_list_copy_and_run(kind, clone, wheel, small, small_text, launch, tmp_path):
+    source = {"wheel": [wheel], "git": [f"git+{clone.as_uri()}"], "editable": ["--editable", clone]}[kind]
+    command = install(tmp_path / "environment", *source)
+    no_torch = {"patch": {"code": "import sys; sys.modules['torch'] = None"}}
+    listing = launch.command(command, "list", **no_torch).succeeds().stdout
+    assert [line.split()[0] for line in listing.splitlines()] == FOLDERS
+
+    for folder in FOLDERS:
+        launch.command(command, "copy", folder, f"my copies/{folder}", **no_torch).succeeds()
+        assert files(tmp_path / "my copies" / folder) == files(clone / folder)
+    before = files(tmp_path / "my copies")
+    launch.command(command, "copy", "ddp_rpc", "my copies/rnn_rpc").refuses("exists already")
+    launch.command(command, "copy", "nonsense", "new").refuses("no example 'nonsense'")
+    launch.command(command, "run", "rnn_rpc", "nonsense.py").refuses("has no nonsense.py")
+    assert files(tmp_path / "my copies") == before
+
+    if kind != "editable":
+        launch.command(command, "run", "ddp_tutorial_series", 2, 1, "--data", small).succeeds()
+        launch.command(command, "run", "rnn_rpc", "--data", small_text, "--epochs", 1).succeeds()
+        assert [metrics(tmp_path / "runs" / out)[0]["world_size"] for out in ("multigpu_torchrun", "main")] == [
+            2,
+            2,
+        ]

@@ -1,0 +1,100 @@
+"""The manual is true. A README's `bash` blocks are run, and its `sh` blocks need a cluster or a download."""
+
+import itertools
+import re
+import shlex
+import shutil
+
+import pytest
+import torch.distributed.run
+
+from harness.jobs import FOLDERS, ROOT, SERIES
+
+READMES = [ROOT / "README.md", *(ROOT / folder / "README.md" for folder in FOLDERS)]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *READMES[1:], *ROOT.glob("*/sample_data/README.md")]
+SCRIPTS = [p for f in FOLDERS for p in sorted((ROOT / f).glob("*.py")) if '"__main__"' in p.read_text()]
+SOURCES = [p for p in ROOT.glob("[a-z]*/**/*") if p.parts[len(ROOT.parts)] not in ("runs", "build")]
+
+
+def name(path):
+    return str(path.relative_to(ROOT))
+
+
+def shortened(words, folder):
+    script = next((word for word in words if word.endswith(".py")), None)
+    if "run_example.sh" in words and not script:
+        script = re.search(r"read_arguments (\S+)", (folder / "run_example.sh").read_text())[1]
+    source = (folder / script).read_text() if script else ""
+    if '"total_epochs"' not in source:
+        return words + ["--epochs", "1"] * ('"--epochs"' in source)
+    first = words.index(script) + 1 if script in words else 2
+    first += "run_example.sh" in words and "".join(words[first : first + 1]).isdigit()  # PROCESSES.
+    given = "".join(words[first : first + 1]).isdigit()
+    return [*words[:first], "1", *words[first + 1 :]] if given else [*words, "1"]
+
+
+@pytest.mark.parametrize("readme", READMES, ids=name)
+def test_the_commands_run(readme, launch, tmp_path):
+    for folder in [*FOLDERS, "tools"]:
+        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("runs", ".*"))
+    cwd = tmp_path / readme.parent.relative_to(ROOT)
+    lines = "".join(re.findall(r"```bash\n(.*?)```", readme.read_text(), re.DOTALL)).replace("\\\n", " ")
+    for line in lines.splitlines():
+        words = shlex.split(line.removesuffix("&"), comments=True)
+        words = [str(p) for word in words for p in (sorted(cwd.glob(word)) if "*" in word else [word])]
+        words = [str(cwd / w) if w.endswith(".py") and words[0] != "bash" else w for w in shortened(words, cwd)]
+        if words[0] == "bash":
+            launch.command(*words, cwd=cwd)
+        else:
+            torchrun = {"torchrun": ["-m", "torch.distributed.run"], "python": []}[words[0]]
+            launch.python(*torchrun, *words[1:], cwd=cwd)
+        if not line.endswith("&"):
+            assert all(job.succeeds().errors == [] for job in launch.jobs)
+    assert any(job.stdout for job in launch.jobs)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name)
+def test_links_and_file_names_lead_somewhere(page):
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\((?!https:)(.*?)\)", prose)):
+        path = (page.parent / target).resolve() if target else page
+        assert path.exists() and (not anchor or anchor in anchors(path)), f"{target}#{anchor}"
+        if page in READMES[1:]:
+            assert path.is_relative_to(page.parent), f"{target} would be lost when the folder is copied"
+    known = [str(path) for path in [*ROOT.iterdir(), *SOURCES]]
+    for file in re.findall(r"(?<![\w/.-])(?:\./)?([\w/]+\.(?:py|sh|md|svg))\b", page.read_text()):
+        assert any(path.endswith(f"/{file}") for path in known), file
+
+
+@pytest.mark.parametrize("script", SCRIPTS, ids=name)
+def test_flags_are_documented_and_get_past_torchrun(script, launch):
+    options = launch.python(script, "--help").succeeds().stdout.split("\noptions:")[1]
+    spellings = [
+        re.findall(r"--[\w-]+", line.split("  ")[1]) for line in options.splitlines() if line[:4] == "  --"
+    ]
+    assert spellings and "(default: " in options
+    for flags in spellings:
+        assert flags[0].replace("_", "-") in flags
+        assert re.search(rf"`{flags[0]}\b", (script.parent / "README.md").read_text()), flags[0]
+    for flag in itertools.chain(*spellings):
+        parsed = torch.distributed.run.get_args_parser().parse_args([script.name, flag, "1"])
+        assert parsed.training_script_args == [flag, "1"]
+
+
+def test_plotting_several_runs(launch, tmp_path):
+    for out, score in (("a $b$", "test_accuracy"), ("_c", "test_perplexity")):
+        (tmp_path / out).mkdir()
+        (tmp_path / out / "metrics.jsonl").write_text(
+            f'{{"epoch": 1, "train_loss": 2, "{score}": 0.5}}\r\n\r\n'
+        )
+    plot = ROOT / "tools/plot_metrics.py"
+    launch.python(plot, "a $b$", "_c/metrics.jsonl", "--picture", "p.svg").succeeds()
+    texts = re.findall("<!-- (.*) -->", (tmp_path / "p.svg").read_text())
+    assert {"a $b$", "_c/metrics.jsonl", "Held-out accuracy", "Held-out perplexity"} < set(texts)
+    launch.python(plot, "missing").refuses("missing")
+    launch.python(plot, SERIES / "README.md").refuses("is not the metrics.jsonl")

@@ -1,0 +1,1 @@
+"""Holds the example folders and the `distributed-examples` command. There is nothing here to import."""

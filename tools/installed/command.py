@@ -1,0 +1,88 @@
+"""List, copy or run standalone PyTorch examples of distributed training."""
+
+import argparse
+import importlib.util
+import os
+import shutil
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+FOLDERS = {
+    "launcher_example": "any layout of processes and devices, and a check for a new cluster",
+    "ddp_tutorial_series": "five lessons, from one process to many nodes that survive pre-emption",
+    "rnn_rpc": "a language model split over a trainer and a parameter server",
+    "ddp_rpc": "a sharded remote embedding table under a DDP head, for your own CSV",
+    "parameter_server": "a hosted model, sync and async updates, and a sparse-gradient benchmark",
+}
+LEFTOVERS = shutil.ignore_patterns("__pycache__", "runs", ".*", "slurm-*.out")
+
+
+def fail(message: str) -> NoReturn:
+    print(f"error: {message}", file=sys.stderr)
+    sys.exit(2)
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        fail(f"{message}. See --help.")
+
+
+def locate(name: str) -> Path:
+    if (name := name.rstrip("/")) not in FOLDERS:
+        fail(f"there is no example {name!r}. Choose from {', '.join(FOLDERS)}.")
+    # Not simply beside this file: an editable install leaves each folder where it is in the checkout.
+    spec = importlib.util.find_spec(f"{__package__}.{name}")
+    assert spec is not None and spec.submodule_search_locations
+    return Path(next(iter(spec.submodule_search_locations)))
+
+
+def copy(folder: Path, destination: Path) -> None:
+    if destination.resolve().is_relative_to(folder.resolve()):
+        fail(f"{destination} is inside the example itself. Name a directory elsewhere.")
+    try:
+        destination.mkdir(parents=True)
+    except FileExistsError:
+        fail(f"{destination} exists already. Name a new directory, such as {destination / folder.name}.")
+    except OSError as error:
+        fail(f"cannot make {destination}: {error.strerror}. Name another directory.")
+    try:
+        shutil.copytree(
+            folder, destination, ignore=LEFTOVERS, copy_function=shutil.copyfile, dirs_exist_ok=True
+        )
+        for script in destination.rglob("*.sh"):  # Not every installer keeps the run bits.
+            if script.read_bytes().startswith(b"#!"):
+                script.chmod(script.stat().st_mode | 0o111)
+    except OSError as error:
+        shutil.rmtree(destination, ignore_errors=True)
+        fail(f"cannot copy to {destination} ({error}). Make room there, or name another directory.")
+    print(f"Copied to {destination}. Start with its README.md.")
+
+
+def run(folder: Path, arguments: list[str]) -> NoReturn:
+    if not shutil.which("bash"):
+        fail("running an example needs bash. Install it, or copy the folder and use torchrun.")
+    command = ["bash", str(folder / "run_example.sh"), *arguments]
+    os.execvpe("bash", command, os.environ | {"PYTHON": sys.executable})
+
+
+def main() -> None:
+    parser = Parser("distributed-examples", description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("list", help="show the examples")
+    copier = commands.add_parser("copy", help="copy an example's folder to a new directory")
+    copier.add_argument("folder")
+    copier.add_argument("dest", type=Path)
+    runner = commands.add_parser("run", help="launch an example under torchrun; results go to ./runs")
+    runner.add_argument("folder")
+    runner.add_argument(
+        "arguments", nargs=argparse.REMAINDER, default=[], help="[SCRIPT] [PROCESSES] [ARGS...]"
+    )
+    args = parser.parse_args()
+
+    if args.command == "list":
+        print("\n".join(f"{name:21}{summary}" for name, summary in FOLDERS.items()))
+    elif args.command == "copy":
+        copy(locate(args.folder), args.dest)
+    else:
+        run(locate(args.folder), args.arguments)

@@ -1,0 +1,161 @@
+"""Run every script of the named folders under torchrun, and check from its results that it learned."""
+
+import argparse
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+ROOT = Path(__file__).resolve().parents[1]
+# From the directory that a script ran in and what it printed, to whether it passed and its result.
+Check = Callable[[Path, str], tuple[bool, str]]
+
+
+def last_epoch(out: Path) -> dict[str, Any]:
+    return json.loads((out / "metrics.jsonl").read_text().splitlines()[-1])
+
+
+def accuracy(least: float) -> Check:
+    def check(out: Path, _printed: str) -> tuple[bool, str]:
+        score = last_epoch(out)["test_accuracy"]
+        return score >= least and (out / "checkpoint.pt").exists(), f"accuracy {score:.1%} (needs {least:.0%})"
+
+    return check
+
+
+def beats_unigrams(out: Path, printed: str) -> tuple[bool, str]:
+    score, unigram = last_epoch(out)["test_perplexity"], float(re.findall(r"unigram \w+ ([\d.]+)", printed)[0])
+    return score < unigram, f"perplexity {score:.1f} (unigrams get {unigram:.1f})"
+
+
+def cluster_is_healthy(_out: Path, printed: str) -> tuple[bool, str]:
+    passed = len(re.findall("^ok ", printed, re.MULTILINE))
+    return passed == 4, f"{passed} of 4 checks"
+
+
+def hook_learns_the_same(out: Path, _printed: str) -> tuple[bool, str]:
+    hook = json.loads((out / "benchmark.json").read_text())["trainers"]["ddp_sparse_rpc"]
+    passed = hook["last_loss"] < 0.9 * hook["first_loss"] and hook["weight_difference"] < 1e-3
+    return passed, f"loss {hook['first_loss']:.2f} to {hook['last_loss']:.2f}, as by dense all-reduce"
+
+
+def names_the_images(_out: Path, printed: str) -> tuple[bool, str]:
+    return printed.split() == ["Bag", "Trouser"], ", ".join(printed.split())
+
+
+def writes_words(_out: Path, printed: str) -> tuple[bool, str]:
+    return len(set(printed.split())) > 10, " ".join(printed.split()[:7]) + "..."
+
+
+def labels_the_rows(_out: Path, printed: str) -> tuple[bool, str]:
+    rows = (ROOT / "ddp_rpc/sample_data/topics.csv").read_text().splitlines()[1:]
+    right = sum(row.endswith(f",{label}") for row, label in zip(rows, printed.splitlines(), strict=True))
+    return right > 0.8 * len(rows), f"{right} of {len(rows)} rows right"
+
+
+@dataclass
+class Example:
+    folder: str
+    script: str
+    check: Check
+    arguments: tuple[str, ...] = ()
+    distributed: bool = True
+
+    def command(self) -> list[str]:
+        folder = ROOT / self.folder
+        arguments = [word.replace("{samples}", str(folder / "sample_data")) for word in self.arguments]
+        if self.distributed:
+            return ["bash", str(folder / "run_example.sh"), self.script, *arguments]
+        return [sys.executable, str(folder / self.script), *arguments]
+
+
+SERIES, IMAGES = "ddp_tutorial_series", ("{samples}/images/bag.png", "{samples}/images/trouser.png")
+EXAMPLES = [
+    Example("launcher_example", "example.py", cluster_is_healthy),
+    Example(SERIES, "single_gpu.py", accuracy(0.8)),
+    Example(SERIES, "multigpu.py", accuracy(0.8)),
+    Example(SERIES, "multigpu_torchrun.py", accuracy(0.8)),
+    Example(SERIES, "multinode.py", accuracy(0.8)),
+    Example(SERIES, "multinode_tuned.py", accuracy(0.8)),
+    Example(SERIES, "predict.py", names_the_images, ("runs/multigpu_torchrun", *IMAGES), distributed=False),
+    Example("rnn_rpc", "main.py", beats_unigrams),
+    Example("rnn_rpc", "generate.py", writes_words, ("runs/main",), distributed=False),
+    Example("ddp_rpc", "main.py", accuracy(0.7)),
+    Example("ddp_rpc", "predict.py", labels_the_rows, ("runs/main", "{samples}/topics.csv"), distributed=False),
+    Example("parameter_server", "rpc_parameter_server.py", accuracy(0.75)),
+    Example("parameter_server", "batch_update_server.py", accuracy(0.8)),
+    Example("parameter_server", "sparse_rpc_benchmark.py", hook_learns_the_same),
+]
+FOLDERS = list(dict.fromkeys(example.folder for example in EXAMPLES))
+
+
+def run(example: Example, directory: Path, limit: float) -> tuple[bool, str]:
+    directory.mkdir(exist_ok=True)
+    name = Path(example.script).stem
+    printed, errors = directory / f"{name}.out", directory / f"{name}.err"
+    environment = os.environ | {"PYTHON": sys.executable}
+    with open(printed, "w") as out, open(errors, "w") as err:
+        job = subprocess.Popen(example.command(), cwd=directory, env=environment, stdout=out, stderr=err)
+        try:
+            problem = f"exit status {job.returncode}" if job.wait(limit) else ""
+        except subprocess.TimeoutExpired:
+            problem = f"not done in {limit:g} s"
+        finally:
+            job.kill()  # Its workers notice, and follow.
+            job.wait()
+    print((printed.read_text() if example.distributed else "") + errors.read_text(), flush=True)
+    if problem:
+        return False, problem
+    try:
+        return example.check(directory / "runs" / name, printed.read_text())
+    except (OSError, LookupError, ValueError) as error:
+        return False, f"no result ({type(error).__name__})"
+
+
+def refuse(message: str) -> NoReturn:
+    print(f"error: {message}", file=sys.stderr)
+    sys.exit(2)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("run_distributed_examples.sh", description=__doc__)
+    parser.add_argument("folders", nargs="*", help=f"with commas between (default: {','.join(FOLDERS)})")
+    parser.add_argument("--limit", type=float, default=300, help="most seconds for a script (default: 300)")
+    parser.add_argument("--list", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    folders = [name.strip().rstrip("/") for name in ",".join(args.folders or FOLDERS).split(",")]
+    if unknown := [name for name in folders if name not in FOLDERS]:
+        refuse(f"there is no folder {unknown[0]!r}. Choose from {', '.join(FOLDERS)}.")
+    examples = {f"{e.folder}/{e.script}": e for e in EXAMPLES if e.folder in folders}
+    if args.list:
+        print("\n".join(examples))
+        return
+
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that the running job is ended too.
+    try:
+        Path("runs").mkdir(exist_ok=True)
+        out = Path(tempfile.mkdtemp(prefix=time.strftime("examples-%Y%m%d-%H%M%S-"), dir="runs"))
+    except OSError as error:
+        refuse(f"cannot write to runs/: {error.strerror}. Run this from another directory.")
+    lines, failed, began = [], 0, time.monotonic()
+    for name, example in examples.items():
+        print(f"== {name}", flush=True)
+        start = time.monotonic()
+        passed, result = run(example, out / example.folder, args.limit)
+        failed += not passed
+        lines.append(f"{'ok' if passed else 'FAILED':7}{name:45}{time.monotonic() - start:4.0f} s  {result}")
+    print("\n".join(lines), f"\nResults and logs are in {out}. It took {time.monotonic() - began:.0f} s.")
+    print(f"{len(lines) - failed} passed, {failed} failed")
+    sys.exit(1 if failed else 0)
+
+
+if __name__ == "__main__":
+    main()
