@@ -5,7 +5,7 @@ import struct
 import sys
 from pathlib import Path
 
-from measure import ROOT
+from job import ROOT
 
 FEW_TEST_IMAGES = 100  # So that scoring does not count as start-up.
 

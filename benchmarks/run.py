@@ -16,7 +16,7 @@ from typing import Any
 from chart import draw_chart
 from comparisons import COMPARISONS, ONE_DEVICE, SHORT, Comparison, Plan
 from inputs import Inputs
-from measure import ROOT, measure
+from job import ROOT
 from tables import fill_in, tables
 
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")  # Where Debian's package puts it.
@@ -34,13 +34,8 @@ def hardware(device: str) -> str:
 
 
 def compare(comparison: Comparison, rounds: int) -> dict[str, Any]:
-    found: dict[str, list[Any]] = {name: [] for name in comparison.runs}
-    for number in range(min(rounds, comparison.most_rounds or rounds)):
-        # Forwards, then backwards, so that a drift in the machine's speed favours none.
-        for name in list(found)[:: -1 if number % 2 else 1]:
-            found[name].append(result := measure(comparison.runs[name]))
-            speed = f"{result['samples_per_s']:,.0f} samples/s" if "samples_per_s" in result else "done"
-            print(f"{comparison.title} | round {number + 1} | {name}: {speed}", flush=True)
+    print(f"{comparison.title}: {', '.join(comparison.runs)}", flush=True)
+    found = comparison.measure(comparison.runs, min(rounds, comparison.most_rounds or rounds))
     return {"title": comparison.title, "targets": comparison.targets, "runs": found}
 
 
@@ -48,7 +43,7 @@ def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("benchmarks/run.sh", description=__doc__)
     parser.add_argument("--data", type=Path, default=FASHION_MNIST, help="Fashion-MNIST (default: Debian's)")
     parser.add_argument("--out", type=Path, help="(default: runs/benchmark-DEVICE)")
-    parser.add_argument("--rounds", type=int, default=5, help="of each comparison (default: 5)")
+    parser.add_argument("--rounds", type=int, default=5, help="most for a comparison (default: 5)")
     parser.add_argument(
         "--only", nargs="*", choices=COMPARISONS, help="measure these, and keep the rest of --out"
     )

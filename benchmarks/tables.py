@@ -89,7 +89,7 @@ def tenfold(runs: Runs) -> str:
         cells = [
             f"{small[k]:,.0f} to {large[k]:,.0f} ({large[k] / small[k]:.1f}x)" for k in ("seconds", "peak_mb")
         ]
-        rows.append([kind, *cells, f"{10 * small['samples_per_s'] / large['samples_per_s']:.1f}x"])
+        rows.append([kind, *cells, f"{large['first_epoch_s'] / small['first_epoch_s']:.1f}x"])
     return table("Data | Seconds, launch to exit | Peak MB | Training time alone", rows)
 
 

@@ -152,11 +152,11 @@ def main(args: Namespace) -> None:
         raise UsageError(f"{world_size} processes leave no trainer beside {args.servers} servers. Start more.")
     is_trainer, timeout = rank < args.trainers, timedelta(seconds=args.timeout)
     device = role_device(args.device, ranks=range(args.trainers))
+    keep_freed_memory()
     rpc_setup(f"trainer{rank}" if is_trainer else f"server{rank - args.trainers}", device, timeout)
     # Every rank must call new_group, members or not.
     trainers = dist.new_group(list(range(args.trainers)), timeout, dist.get_default_backend_for_device(device))
     torch.sparse.check_sparse_tensor_invariants.disable()  # As by default. Saying so avoids a warning.
-    keep_freed_memory()
 
     with watching_peers(args.timeout) as everyone:
         splits, facts = load_splits(args) if is_trainer else ([], None)

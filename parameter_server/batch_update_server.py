@@ -116,9 +116,9 @@ def main(args: Namespace) -> None:
     if world_size < 2:
         raise UsageError("one process cannot be both the server and a trainer. Start 2 or more.")
     device = role_device(args.device, ranks=range(1, world_size))
+    keep_freed_memory()
     rpc_setup(device, timedelta(seconds=args.timeout))
     announce(gather(device, args.timeout)[1], args.batch_size * (world_size - 1 if args.mode == "sync" else 1))
-    keep_freed_memory()
 
     with watching_peers(args.timeout) as everyone:
         data = load_data(args)

@@ -130,9 +130,9 @@ def main(args: Namespace) -> None:
     if world_size < 2:
         raise UsageError("one process cannot be both the server and a trainer. Start 2 or more.")
     devices = server_devices(args.device, args.num_gpus) if rank == 0 else [CPU]
+    keep_freed_memory()
     rpc_setup(devices[0], timedelta(seconds=args.timeout))
     announce(" and ".join(map(str, devices)), args.batch_size)
-    keep_freed_memory()
 
     with watching_peers(args.timeout) as everyone:
         data = load_data(args)

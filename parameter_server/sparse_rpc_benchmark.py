@@ -78,10 +78,10 @@ def main(args: Namespace) -> None:
         # Naming the type turns too few devices into an error, where `auto` would fall back to the CPU.
         shared = server_device(args.device)
         device = shared if is_server else role_device(shared.type, trainer_ranks)
+    keep_freed_memory()
     rpc_setup(f"server{rank}" if is_server else f"trainer{rank - args.servers}", device, timeout, args)
     # Every rank must call new_group, members or not.
     group = dist.new_group(list(trainer_ranks), timeout, dist.get_default_backend_for_device(device))
-    keep_freed_memory()
 
     with watching_peers(args.timeout) as everyone:
         results = Results(args, {}, writer=rank == 0)

@@ -146,9 +146,9 @@ def main(args: Namespace) -> None:
     if world_size != len(WORKERS):
         raise UsageError(f"this example has one trainer and one server, not {world_size} processes. Start 2.")
     device = role_device(args.device, ranks=range(world_size))
+    keep_freed_memory()
     rpc_setup(device, timedelta(seconds=args.timeout))
     announce(device, args.batch_size)
-    keep_freed_memory()
 
     with watching_peers(args.timeout) as everyone:
         corpus = load_corpus(args) if rank == 0 else None

@@ -94,7 +94,7 @@ def test_long_cells_hints_and_an_unnamed_index(tmp_path):
 
 def test_choosing_columns_and_a_split_of_sorted_rows(tmp_path):
     content = "".join(f"{'ab'[n // 50]},id{n},some words {n % 3},red\n" for n in range(100))
-    train, test, facts = load(tmp_path, content, no_header=True, label="1", columns=["3,4"])
+    (train, test), facts = load(tmp_path, content, no_header=True, label="1", columns=["3,4"])
     assert facts["columns"] == {"3": "text", "4": "category"} and set(test.labels.tolist()) == {0, 1}
     assert sorted(train.rows.tolist() + test.rows.tolist()) == list(range(100))
 

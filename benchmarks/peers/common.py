@@ -25,6 +25,7 @@ def start() -> tuple[Namespace, torch.device]:
     parser.add_argument("total_epochs", type=count)
     parser.add_argument("--tuned", action="store_true")
     add_image_arguments(parser)
+    parser.add_timeout()
     args = parser.parse()
     stay_on_loopback()
     device = local_device(args.device, int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"]))

@@ -13,6 +13,7 @@ from common import Epoch, start, usual_dataset, usual_model
 from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
 
+from support.devices import share_cores
 from support.images import load_data
 from support.loading import load_batches
 from support.memory import keep_freed_memory
@@ -64,6 +65,7 @@ def main() -> None:
     if args.tuned:
         loader = OurBatches(args, device)
         keep_freed_memory()
+        share_cores(loader.world_size)
         model = build_model(args, loader.data.shape, loader.data.classes)
     else:
         loader = DataLoader(usual_dataset(args.data), args.batch_size, shuffle=True, drop_last=True)

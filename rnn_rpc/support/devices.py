@@ -1,5 +1,6 @@
 """Choose the device that a process computes on."""
 
+import contextlib
 import os
 
 import torch
@@ -76,6 +77,11 @@ def default_processes(name: str = "auto") -> int:
 
 
 def share_cores(processes: int) -> None:
-    """Every process would otherwise start a thread for each core, and they would fight over them."""
-    if "OMP_NUM_THREADS" not in os.environ:
+    """Keep a node's processes and threads from fighting over its cores. Call it before making a group."""
+    if "OMP_NUM_THREADS" not in os.environ:  # Or every process would start a thread for each core.
         torch.set_num_threads(max(1, torch.get_num_threads() // processes))
+    # By default, Linux lets a network thread that wakes take the core from the thread that it needs next.
+    # With every core computing, that makes an all-reduce several times slower. New threads inherit this.
+    if accelerator() is None and hasattr(os, "SCHED_BATCH") and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
