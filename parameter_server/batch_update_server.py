@@ -31,12 +31,12 @@ from support.memory import keep_freed_memory
 from support.models import build_model
 from support.repeatable import seed_from
 from support.results import Results
-from support.rpc_job import publish, published, role_device, rpc_options
+from support.rpc_job import publish, role_device, rpc_options
 from support.rpc_launch import add_by_hand_arguments, launch
 from support.scoring import as_scores, score
 from support.shuffle import require_a_full_batch, shuffled_batches
 from support.snapshots import newest_snapshot, resume, save_snapshot
-from update_servers import AsyncServer, SyncServer
+from update_servers import AsyncServer, SyncServer, exchange
 
 SERVERS = {"sync": SyncServer, "async": AsyncServer}
 
@@ -52,7 +52,7 @@ def rpc_setup(device: torch.device, timeout: timedelta) -> None:
     rpc.init_rpc(name, rank=rank, world_size=world_size, rpc_backend_options=rpc_options(store, timeout))
 
 
-def train(server: rpc.RRef, model: nn.Module, data: ImageData, epoch: int, args: Namespace) -> None:
+def train(model: nn.Module, data: ImageData, epoch: int, args: Namespace) -> None:
     """Compute a gradient for each batch that the server hands out, and end with its newest weights."""
     trainer, trainers = dist.get_rank() - 1, dist.get_world_size() - 1
     parameters, buffers = list(model.parameters()), list(model.buffers())
@@ -60,15 +60,15 @@ def train(server: rpc.RRef, model: nn.Module, data: ImageData, epoch: int, args:
     batches = shuffled_batches(len(data.train), args.batch_size * trainers, args.seed, epoch)
 
     model.train()
-    weights, batch = server.rpc_sync().exchange(trainer, None, 0.0)
+    weights, batch = rpc.rpc_sync("server", exchange, args=(trainer, None, 0.0))
     while batch is not None:
         unflatten(weights, into=parameters + buffers)
         step, share = divmod(batch, trainers)
         images, labels = load_batch(data.train, batches[step, share::trainers], device, args.seed, epoch)
         seed_from(device, args.seed, epoch, batch)
         loss = F.cross_entropy(model(images), labels)
-        gradients = torch.autograd.grad(loss, parameters)
-        weights, batch = server.rpc_sync().exchange(trainer, flatten([*gradients, *buffers]), loss.item())
+        gradient = flatten([*torch.autograd.grad(loss, parameters), *buffers])
+        weights, batch = rpc.rpc_sync("server", exchange, args=(trainer, gradient, loss.item()))
     unflatten(weights, into=parameters + buffers)
 
 
@@ -80,7 +80,7 @@ def run_trainer(
     held_out = torch.arange(len(data.test))[dist.get_rank() - 1 :: dist.get_world_size() - 1]
     for epoch in range(epochs_run + 1, args.epochs + 1):
         dist.barrier(everyone)  # The server is ready.
-        train(rpc.remote("server", published), model, data, epoch, args)
+        train(model, data, epoch, args)
         dist.all_reduce(score(model.eval(), data, held_out, args), group=everyone)
 
 

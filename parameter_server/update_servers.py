@@ -13,6 +13,13 @@ from torch.futures import Future
 from support.flat import flatten, unflatten
 from support.models import build_optimizer, set_learning_rate
 from support.progress import Progress
+from support.rpc_job import published
+
+
+@async_execution
+def exchange(trainer: int, gradient: torch.Tensor | None, loss: float) -> Future:
+    """What trainers call. It is no method of an RRef, whose reference count would cost messages too."""
+    return published().exchange(trainer, gradient, loss)
 
 
 class UpdateServer:
@@ -34,7 +41,6 @@ class UpdateServer:
         self.handed_out = 0
         self.staleness: list[int] = []
 
-    @async_execution
     def exchange(self, trainer: int, gradient: torch.Tensor | None, loss: float) -> Future:
         """Take a trainer's gradient. Answer, when it is time, with the weights and its next batch.
 
