@@ -29,9 +29,11 @@ class Inputs:
                         count = max(256, round(count * share * self.scale))
                     elif not all_tests:
                         count = FEW_TEST_IMAGES
-                    samples = (content[header:] * int(share + 1))[: count * size]
-                    start = content[:4] + struct.pack(">I", count) + content[8:header]
-                    (raw / f"{split}-{name}").write_bytes(start + samples)
+                    # A copy at a time, because jobs inherit this process's peak memory as their own.
+                    with open(raw / f"{split}-{name}", "wb") as file:
+                        file.write(content[:4] + struct.pack(">I", count) + content[8:header])
+                        while missing := header + count * size - file.tell():
+                            file.write(content[header : header + missing])
         return root
 
     def read(self, name: str) -> bytes:

@@ -31,7 +31,7 @@ from support.job import gather, join_job
 from support.memory import keep_freed_memory
 from support.parts import Part, StandIn, collect_state, own_module
 from support.progress import Progress
-from support.repeatable import seed_from
+from support.repeatable import seed_from, settle_buckets
 from support.results import Results
 from support.rpc_job import publish, role_device, rpc_options
 from support.rpc_launch import launch
@@ -129,6 +129,7 @@ def run_trainer(
     # own_module returns the shard that the server has built, so all trainers get the same one.
     shards = [dist_nn.RemoteModule(f"{server}/cpu", own_module) for server in servers]  # type: ignore[arg-type]
     ddp_head = DDP(head, device_ids=None if device.type == "cpu" else [device.index], process_group=trainers)
+    settle_buckets(ddp_head, torch.zeros(1, args.embedding_dim, device=device))
     model = HybridModel(shards, args.table_rows, ddp_head)
     parameters = [rref for shard in shards for rref in shard.remote_parameters()]
     parameters += [rpc.RRef(parameter) for parameter in head.parameters()]

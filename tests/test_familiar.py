@@ -29,5 +29,6 @@ def test_lesson_4_on_torchruns_default_address(one_step, launch, tmp_path):
     launchers = [
         ["torch.distributed.run", f"--node-rank={node}", "--nnodes=2", "--nproc_per_node=2"] for node in (0, 1)
     ]
-    all_succeed([launch.python("-m", *words, LESSON_4, 20, 5, *one_step) for words in launchers])
+    env = {"GLOO_SOCKET_IFNAME": "lo"}
+    all_succeed([launch.python("-m", *words, LESSON_4, 20, 5, *one_step, env=env) for words in launchers])
     assert [row["world_size"] for row in metrics(tmp_path / "runs/multinode")] == [4] * 20

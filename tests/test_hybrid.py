@@ -89,6 +89,13 @@ def test_killed_and_resumed_gives_the_same_bits(rank, unbroken, words, launch, t
     assert_same_run(tmp_path / "out", unbroken)
 
 
+def test_three_trainers_resume_to_the_same_bits(words, launch, tmp_path):
+    launch.torchrun(4, HYBRID, *words, "--epochs", 2, "--out", "unbroken").succeeds()
+    for epochs in (1, 2):
+        launch.torchrun(4, HYBRID, *words, "--epochs", epochs).succeeds()
+    assert_same_run(tmp_path / "out", tmp_path / "unbroken")
+
+
 def test_a_resume_may_change_the_number_of_servers(words, launch, tmp_path):
     words = [*words, "--optimizer", "sgd"]
     launch.torchrun(3, HYBRID, *words, "--epochs", 2, "--out", "unbroken").succeeds()

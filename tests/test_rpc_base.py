@@ -127,7 +127,7 @@ def test_two_hosts_equal_one(script, words, hosts, launch, tmp_path):
 @scripts(HOSTED)
 def test_by_hand_on_two_hosts(script, words, hosts, launch):
     words = [*words, "--world_size", 2, "--master_addr", hosts[0].address]
-    env = {"GLOO_SOCKET_IFNAME": "eth0", "TP_SOCKET_IFNAME": "eth0"}
+    env = {"GLOO_SOCKET_IFNAME": "eth0"}
     all_succeed([launch.python(script, *words, "--rank", rank, host=hosts[rank], env=env) for rank in (1, 0)])
     assert len(metrics(hosts[0].directory / "out")) == 2
 

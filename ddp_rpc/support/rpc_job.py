@@ -41,6 +41,8 @@ def rpc_options(store: dist.Store, timeout: timedelta, **options: Any) -> rpc.Te
     def meet(_url: str, **_: Any) -> Iterator[tuple[dist.Store, int, int]]:
         yield dist.PrefixStore("rpc", store), dist.get_rank(), dist.get_world_size()
 
+    if interfaces := os.environ.get("GLOO_SOCKET_IFNAME"):  # What reaches the peers for gloo does for RPC.
+        os.environ.setdefault("TP_SOCKET_IFNAME", interfaces.split(",")[0])
     warnings.filterwarnings("ignore", "You are using a Backend")  # init_rpc warns about its own code.
     dist.register_rendezvous_handler("shared", meet)
     return rpc.TensorPipeRpcBackendOptions(

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from .console import say
 from .errors import UsageError
-from .files import load_tensors, save_tensors
+from .files import load_tensors, map_tensors, save_tensors
 from .job import cpu_group, gather, require_same
 from .progress import Progress
 from .results import Results, require_finite
@@ -75,6 +75,21 @@ def shapes(weights: dict[str, Any]) -> dict[str, Any]:
     return {name: getattr(weight, "shape", None) for name, weight in weights.items()}
 
 
+def broadcast(snapshot: Any, source: int, group: dist.ProcessGroup) -> dict[str, Any]:
+    """An outline first, then each tensor. Pickled whole, a snapshot would take four times its size to send."""
+    sending = dist.get_rank() == source
+    outline = [map_tensors(lambda tensor: tensor.to("meta"), snapshot) if sending else None]
+    dist.broadcast_object_list(outline, source, group)
+
+    def fill(tensor: torch.Tensor) -> torch.Tensor:
+        # empty_like keeps channels_last, which a fused optimizer needs its state to share with the weights.
+        tensor = tensor if sending else torch.empty_like(tensor, device="cpu")
+        dist.broadcast(plain := tensor.contiguous(), source, group)
+        return tensor.copy_(plain)
+
+    return map_tensors(fill, snapshot if sending else outline[0])
+
+
 def newest_snapshot(results: Results, like: dict[str, torch.Tensor] | None = None) -> dict[str, Any] | None:
     """Give every rank the newest snapshot that any node has. Its weights must be shaped `like` these."""
     timeout, path = results.args.timeout, results.out / "snapshot.pt"
@@ -97,11 +112,10 @@ def newest_snapshot(results: Results, like: dict[str, torch.Tensor] | None = Non
     newest, _, source_path, host = found[source]
     if newest == (-1, -1):
         return None
-    box: list[Any] = [snapshot]
-    dist.broadcast_object_list(box, src=source, group=cpu_group(timeout))
+    shared = broadcast(snapshot, source, cpu_group(timeout))
     if results.writer and position != newest:
-        save_tensors(path, box[0])  # From here on, this node's disk is enough to carry on from.
-    return box[0] | {"PATH": source_path if source == 0 else f"{source_path} on {host} (rank {source})"}
+        save_tensors(path, shared)  # From here on, this node's disk is enough to carry on from.
+    return shared | {"PATH": source_path if source == 0 else f"{source_path} on {host} (rank {source})"}
 
 
 def resume(results: Results, snapshot: dict[str, Any], epochs: int, mid_epoch: bool = False) -> Progress:

@@ -6,6 +6,7 @@ import io
 import os
 import sys
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
@@ -39,14 +40,18 @@ def cannot_write(path: Path, error: OSError) -> UsageError:
     return UsageError(f"cannot write {path}: {error.strerror}. Make room there, or choose another --out.")
 
 
-def on_cpu(value: Any) -> Any:
+def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return value.detach().cpu()
+        return change(value)
     if isinstance(value, dict):
-        return {key: on_cpu(item) for key, item in value.items()}
+        return {key: map_tensors(change, item) for key, item in value.items()}
     if isinstance(value, list):
-        return [on_cpu(item) for item in value]
+        return [map_tensors(change, item) for item in value]
     return value
+
+
+def on_cpu(value: Any) -> Any:
+    return map_tensors(lambda tensor: tensor.detach().cpu(), value)
 
 
 def save_tensors(path: Path, value: dict[str, Any]) -> None:

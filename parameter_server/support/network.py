@@ -12,7 +12,7 @@ def stay_on_loopback() -> None:
     """Keep a one-machine job off the network. By default the backends listen on the host name's address."""
     for _, name in socket.if_nameindex():
         if name in LOOPBACK_NAMES:
-            for variable in ("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
                 os.environ.setdefault(variable, name)
 
 

@@ -174,7 +174,7 @@ class Launcher:
             flags += [f"--master-addr={address}", f"--master-port={port}"]
             interface = "eth0" if hosts else "lo"
             own = options | (each[node] if each else {})
-            own["env"] = {"GLOO_SOCKET_IFNAME": interface, "TP_SOCKET_IFNAME": interface} | own.get("env", {})
+            own["env"] = {"GLOO_SOCKET_IFNAME": interface} | own.get("env", {})
             more, host = own.pop("words", ()), hosts[node] if hosts else None
             jobs.append(self.torchrun(count, script, *words, *more, flags=flags, host=host, **own))
         return jobs
