@@ -134,7 +134,7 @@ class Plan:
         return Comparison("Time to 90%", runs, most_rounds=1, measure=one_by_one)
 
     def tenfold(self) -> Comparison:
-        runs = {}
+        runs: dict[str, Run] = {}
         for kind, run in {
             "images": lambda share: self.series(LESSON_3, "mlp", share, epochs=1),
             "text": lambda share: self.text("main.py", 2, share, "--vocab_size", 2000, epochs=1),
