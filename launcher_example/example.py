@@ -5,9 +5,8 @@
 It also checks that the processes can train together, so run it first on a new cluster.
 """
 
-import contextlib
 import json
-import sys
+import os
 from argparse import Namespace
 from datetime import timedelta
 from typing import Any
@@ -117,16 +116,19 @@ def run(args: Namespace, report: dict[str, Any]) -> None:
 @one_line_errors
 def main(args: Namespace) -> None:
     report: dict[str, Any] = {"ok": False}
+    real_stdout = os.dup(1)
+    if args.json:
+        os.dup2(2, 1)  # Not just sys.stdout: the backends print from C++.
     try:
-        with contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):
-            run(args, report)
+        run(args, report)
         report["ok"] = True
     except Exception as error:
         report["error"] = str(error)
         raise
     finally:
         if args.json and speaks():
-            print(json.dumps(report), flush=True)
+            with open(real_stdout, "w") as file:
+                print(json.dumps(report), file=file)
 
 
 def arguments() -> Parser:

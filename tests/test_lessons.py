@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from harness.images import write_idx
 from harness.jobs import LESSON_1, LESSON_2, LESSON_3, LESSON_4, LESSON_5, SERIES, listening_addresses
@@ -36,8 +37,11 @@ def test_the_main_job_learns_and_writes_its_results(default_run):
         (epoch, 5000 // 64 * epoch, 2, 1000) for epoch in range(1, 6)
     ]
     assert all(row["samples_per_s"] > 0 and row["test_loss"] > 0 for row in rows)
-    assert job.stdout.splitlines()[0] == "device cpu | backend gloo | world size 2 | global batch 64"
-    assert len(job.stdout.splitlines()) == 6 and job.output == job.stdout
+    lines = job.stdout.splitlines()
+    if torch.__version__ < "2.10":  # Its gloo announces every connection, and cannot be silenced.
+        lines = [line for line in lines if " | " in line]
+    assert lines[0] == "device cpu | backend gloo | world size 2 | global batch 64"
+    assert len(lines) == 6 and job.output == job.stdout
     assert (snapshot(out)["FORMAT"], snapshot(out)["EPOCHS_RUN"]) == (1, 5)
     assert not any(name.startswith("module.") for name in weights(out))
     assert json.loads((out / "run.json").read_text())["classes"][9] == "Ankle boot"

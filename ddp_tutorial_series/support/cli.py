@@ -71,6 +71,8 @@ class Parser(argparse.ArgumentParser):
         self.set_defaults(rates=rates)
 
     def parse(self) -> argparse.Namespace:
+        if {"-h", "--help"} & set(sys.argv[1:]):
+            self.parse_known_args()  # Intermixed parsing hides the positionals' defaults from the help.
         args = self.parse_intermixed_args()
         if rates := vars(args).pop("rates", None):
             args.lr = args.lr or rates[args.optimizer]

@@ -1,1 +1,0 @@
-"""Holds the example folders and the `distributed-examples` command. There is nothing here to import."""
