@@ -4,6 +4,7 @@ import functools
 import itertools
 import random
 import re
+import unicodedata
 import zlib
 from argparse import Namespace
 from array import array
@@ -17,7 +18,8 @@ from support.errors import UsageError
 from table import LABEL_NAMES, Table, read_table
 
 # Runs of anything but ASCII punctuation and spaces. Unlike \w, this keeps the vowel marks of other scripts.
-WORD = re.compile(r"[^\s!-/:-@\[-`{-~‘’“”]+")
+WORD = re.compile(r"[^\s!-/:-@\[-`{-~]+")
+STRAIGHT_QUOTES = str.maketrans("‘’“”", "''\"\"")
 UNSEEN = -100  # A test label that training never saw. No prediction equals it, and cross_entropy ignores it.
 HELD_OUT = 0.2
 
@@ -37,9 +39,11 @@ def word_features(column: str, word: str) -> array:
 
 
 def cell_features(column: str, kind: str, cell: str) -> array:
+    # Case, full-width letters and curly quotes come from the keyboard, not from the meaning.
+    cell = unicodedata.normalize("NFKC", cell).casefold().translate(STRAIGHT_QUOTES)
     if kind == "category":
-        return array("I", [hashed(column, "value", " ".join(cell.casefold().split()))])
-    words = WORD.findall(cell.casefold())
+        return array("I", [hashed(column, "value", " ".join(cell.split()))])
+    words = WORD.findall(cell)
     features = array("I", [hashed(column, "pair", f"{a} {b}") for a, b in itertools.pairwise(["", *words, ""])])
     for word in words:
         features += word_features(column, word)

@@ -85,6 +85,12 @@ def test_generate_continues_a_prompt(unbroken, launch):
     assert "not in the vocabulary: zzz" in job.output
 
 
+def test_generate_writes_any_script_under_an_ascii_locale(unbroken, launch):
+    words, env = [unbroken, "--prompt", "Ελλάδα"], {"PYTHONIOENCODING": "ascii"}
+    job = launch.python(RNN.with_name("generate.py"), *words, env=env, cold=True).succeeds()
+    assert job.stdout.startswith("Ελλάδα")
+
+
 @pytest.mark.parametrize("streams", [1, 3, 7, 200])
 def test_windows_make_every_token_a_target_once(streams):
     inputs, targets = (

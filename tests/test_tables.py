@@ -137,3 +137,8 @@ def test_features_are_tied_to_their_column_and_the_same_in_every_process():
         [sys.executable, "-c", code], cwd=HYBRID.parent, capture_output=True, text=True, timeout=120
     )
     assert other.stdout.strip() == str(ours)
+
+
+@pytest.mark.parametrize("kind", ["text", "category"])
+def test_features_do_not_depend_on_the_keyboard(kind):
+    assert cell_features("c", kind, "Ｐａｒｉｓ  isn’t “it”") == cell_features("c", kind, 'paris isn\'t "it"')

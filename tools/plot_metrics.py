@@ -20,12 +20,13 @@ Rows = list[dict[str, float]]
 def read_metrics(path: Path) -> Rows:
     try:
         encoding = json.detect_encoding(raw := path.read_bytes())
-        rows = [json.loads(line) for line in raw.decode(encoding).splitlines() if line.strip()]
+        lines = [json.loads(line) for line in raw.decode(encoding).splitlines() if line.strip()]
+        rows = [{name: float(row[name]) for name in ("epoch", *PANELS) if name in row} for row in lines]
     except OSError as error:
         sys.exit(f"error: cannot read {path}: {error.strerror}. Give the --out directory of a run.")
-    except ValueError:
+    except (ValueError, TypeError):
         rows = []
-    if not rows or not all(isinstance(row, dict) and {"epoch", "train_loss"} <= row.keys() for row in rows):
+    if not rows or not all({"epoch", "train_loss"} <= row.keys() for row in rows):
         sys.exit(f"error: {path} is not the metrics.jsonl of a run that finished an epoch. Give one that is.")
     return rows
 

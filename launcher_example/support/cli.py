@@ -1,6 +1,7 @@
 """The command-line conventions of every script."""
 
 import argparse
+import io
 import math
 import sys
 from collections.abc import Callable
@@ -71,6 +72,8 @@ class Parser(argparse.ArgumentParser):
         self.set_defaults(rates=rates)
 
     def parse(self) -> argparse.Namespace:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # The locale may lack the letters of a label or a path.
+            sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
         if {"-h", "--help"} & set(sys.argv[1:]):
             self.parse_known_args()  # Intermixed parsing hides the positionals' defaults from the help.
         args = self.parse_intermixed_args()
