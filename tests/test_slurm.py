@@ -19,8 +19,11 @@ def test_a_warned_job_saves_is_requeued_and_finishes(small, launch, tmp_path):
         cluster.ask("scancel", "--batch", "--signal=USR1", job)  # What --signal=B:USR1@120 sends.
         until(lambda: cluster.state(job) == "PENDING", log.read_text, 90)
         assert "Stopped by SIGTERM and saved at step" in log.read_text()
-        cluster.ask("scontrol", "update", f"JobId={job}", "StartTime=now")  # Skip Slurm's two-minute delay.
-        until(lambda: cluster.state(job) == "COMPLETED", log.read_text)
+        # Cut Slurm's two-minute delay short. Not to nothing: it takes a launch in the same second as the
+        # requeue for the old one, and refuses it with "Job credential revoked".
+        cluster.ask("scontrol", "update", f"JobId={job}", "StartTime=now+5")
+        until(lambda: cluster.state(job) in ("COMPLETED", "FAILED"), log.read_text)
+        assert cluster.state(job) == "COMPLETED", launch.jobs
     assert log.read_text().count("Resuming from") == 1
     launch.torchrun(2, LESSON_4, *words, "--out", "unbroken").succeeds()
     assert_same_run(folder / words[-1], tmp_path / "unbroken")
