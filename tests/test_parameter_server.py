@@ -14,9 +14,9 @@ def backward_passes(job):
 
 
 def test_hosted_trainers_overlap_and_every_update_counts_once(launch, tmp_path):
-    # At a constant rate, the last few steps move either score by a point or two. This schedule ends at zero.
+    # At a constant rate, the order of the last few updates moves the hosted score. This schedule ends at zero.
     words, delay = ["--schedule", "onecycle"], {"rank": 1, "seconds": 0.03}
-    launch.torchrun(3, LESSON_3, 4, *words, "--out", "ddp").succeeds()
+    launch.torchrun(3, LESSON_3, 4, "--out", "ddp").succeeds()
     job = launch.torchrun(4, HOSTED, "--epochs", 4, *words, "--out", "out", delay=delay).succeeds()
     updates = 4 * (5000 // 96) * 3
     assert metrics(tmp_path / "out")[-1]["step"] == len(backward_passes(job)) == updates

@@ -23,8 +23,8 @@ class Progress:
         """The epoch under way, counted from 1."""
         return self.epochs_run + 1
 
-    def advance(self, samples: int, steps: int = 1) -> None:
-        self.step += steps
+    def advance(self, samples: int) -> None:
+        self.step += 1
         self.samples += samples
 
     def add_loss(self, loss_sum: float) -> None:
