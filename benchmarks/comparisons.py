@@ -64,6 +64,14 @@ class Plan:
         targets = {"usual recipe": usual, "Accelerate": usual, "Lightning": usual, "tuned Lightning": tuned}
         return Comparison(f"Lesson 3, `{model}`", runs, targets | more, most_rounds=3)
 
+    def own_dataset(self, kind: str, share: float, *more: Any) -> Comparison:
+        runs = {
+            "lesson 3": self.series("peers/own_dataset.py", "mlp", share, "--workers", 0, *more),
+            "hand-written loop": self.series("peers/usual.py", "mlp", share, *more),
+            "tuned hand-written loop": self.series("peers/usual.py", "mlp", share, "--tuned", *more),
+        }
+        return Comparison(f"Lesson 3, `mlp`, {kind}", runs, dict.fromkeys(list(runs)[1:], 0.97))
+
     def lesson4(self, model: str, share: float) -> Comparison:
         runs = {
             "lesson 4": self.series(LESSON_4, model, share),
@@ -147,6 +155,8 @@ class Plan:
 COMPARISONS: dict[str, Callable[[Plan], Comparison]] = {
     "mlp": lambda plan: plan.frameworks("mlp", usual=5, tuned=1.3),
     "cnn": lambda plan: plan.frameworks("cnn", usual=2.5, tuned=1.15, limit=0.9),
+    "light_dataset": lambda plan: plan.own_dataset("a light Dataset", 1, "--light"),
+    "usual_dataset": lambda plan: plan.own_dataset("torchvision's Dataset", 0.3),
     "lesson4_mlp": lambda plan: plan.lesson4("mlp", 1),
     "lesson4_cnn": lambda plan: plan.lesson4("cnn", 0.2),
     "ddp_rpc": Plan.ddp_rpc,
@@ -163,5 +173,5 @@ COMPARISONS: dict[str, Callable[[Plan], Comparison]] = {
     "tenfold": Plan.tenfold,
 }
 # Between them, these launch every peer.
-SHORT = ["mlp", "ddp_rpc", "batch_update_mlp", "slow_trainer", "rnn_rpc", "sparse_hook"]
+SHORT = ["mlp", "light_dataset", "ddp_rpc", "batch_update_mlp", "slow_trainer", "rnn_rpc", "sparse_hook"]
 ONE_DEVICE = ["mlp", "cnn", "lesson4_mlp", "lesson4_cnn", "snapshots", "options", "to_90"]

@@ -23,31 +23,34 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 from features import UNSEEN, Split, load_splits
 from hybrid_model import HybridModel, build_head, build_table, shard_rows
+from support import process
 from support.cli import SAMPLE_DATA, Parser, count, number
-from support.console import say, show_progress
+from support.collectives import gather
 from support.errors import UsageError, one_line_errors
 from support.heartbeat import watching_peers
-from support.job import gather, join_job
-from support.memory import keep_freed_memory
 from support.parts import Part, StandIn, collect_state, own_module
-from support.progress import Progress
-from support.repeatable import seed_from, settle_buckets
-from support.results import Results
+from support.printing import Percent, say, show_progress
+from support.progress import Progress, seed_from
+from support.rendezvous import restart_safe_store
+from support.resuming import Snapshots, throwaway_step
 from support.rpc_job import publish, role_device, rpc_options
 from support.rpc_launch import launch
+from support.run_directory import RunDirectory
 from support.shuffle import shuffled_batches
-from support.snapshots import newest_snapshot, resume, save_snapshot
 from table import add_format_arguments
 
 OPTIMIZERS = {"adagrad": torch.optim.Adagrad, "sgd": torch.optim.SGD}  # Adam takes no sparse gradients.
 
 
 def rpc_setup(name: str, device: torch.device, timeout: timedelta) -> None:
+    process.exit_with_launcher()
+    process.set_backend_environment()
+    process.tune_process_for_cpu(device)
     if device.type != "cpu":
         torch.accelerator.set_device_index(device.index)
     # The servers keep the table in main memory, so the group of everyone is a CPU group.
     backend = dist.get_default_backend_for_device("cpu")
-    store, rank, world_size = join_job(timeout, device.type if name.startswith("trainer") else None)
+    store, rank, world_size = restart_safe_store(timeout, device.type if name.startswith("trainer") else None)
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
     rpc.init_rpc(name, rank=rank, world_size=world_size, rpc_backend_options=rpc_options(store, timeout))
 
@@ -97,10 +100,10 @@ def evaluate(model: HybridModel, data: Split, trainers: dist.ProcessGroup) -> di
             totals[2] += len(labels)
     dist.all_reduce(totals, group=trainers)
     loss_sum, correct, seen = totals.tolist()
-    return {"test_loss": loss_sum / seen, "test_accuracy": correct / seen, "test_count": int(seen)}
+    return {"test_loss": loss_sum / seen, "test_accuracy": Percent(correct / seen), "test_count": int(seen)}
 
 
-def build_part(trainers: int, device: torch.device, results: Results, args: Namespace) -> Progress:
+def build_part(trainers: int, device: torch.device, results: RunDirectory, args: Namespace) -> Progress:
     """A trainer builds the head and a server its shard. Each takes its share of any snapshot."""
     if dist.get_rank() < trainers:
         name, rows, senders = "head", slice(None), 1  # DDP has averaged the gradients already.
@@ -111,14 +114,16 @@ def build_part(trainers: int, device: torch.device, results: Results, args: Name
         module = build_table(rows.stop - rows.start, args)
     part = Part(name, module, OPTIMIZERS[args.optimizer](module.parameters(), lr=args.lr), senders)
     publish(part)
-    if snapshot := newest_snapshot(results):
+    snapshots = Snapshots(results)
+    snapshots.require_one_job()
+    if snapshot := snapshots.load_newest():
         part.load(snapshot, rows)
-        return resume(results, snapshot, args.epochs)
+        return snapshots.resume(snapshot, args.epochs)
     return Progress()
 
 
 def run_trainer(
-    splits: list[Split], results: Results, progress: Progress, trainers: dist.ProcessGroup, args: Namespace
+    splits: list[Split], results: RunDirectory, progress: Progress, trainers: dist.ProcessGroup, args: Namespace
 ) -> None:
     head, servers = own_module(), [f"server{i}" for i in range(args.servers)]
     device = next(head.parameters()).device
@@ -129,18 +134,22 @@ def run_trainer(
     # own_module returns the shard that the server has built, so all trainers get the same one.
     shards = [dist_nn.RemoteModule(f"{server}/cpu", own_module) for server in servers]  # type: ignore[arg-type]
     ddp_head = DDP(head, device_ids=None if device.type == "cpu" else [device.index], process_group=trainers)
-    settle_buckets(ddp_head, torch.zeros(1, args.embedding_dim, device=device))
+    with throwaway_step(ddp_head):
+        ddp_head(torch.zeros(1, args.embedding_dim, device=device)).sum().backward()
     model = HybridModel(shards, args.table_rows, ddp_head)
     parameters = [rref for shard in shards for rref in shard.remote_parameters()]
     parameters += [rpc.RRef(parameter) for parameter in head.parameters()]
     optimizer = dist_optim.DistributedOptimizer(StandIn, parameters, trainer=trainers.rank())
+    snapshots = Snapshots(results)
 
     while progress.epochs_run < args.epochs:
         train(model, optimizer, splits[0], progress, trainers, args)
         # The bare head, because the trainers' shares of the held-out rows differ in length.
-        results.record(progress, evaluate(HybridModel(shards, args.table_rows, head), splits[1], trainers))
+        progress.finish_epoch(**evaluate(HybridModel(shards, args.table_rows, head), splits[1], trainers))
+        results.log_epoch(progress)
         if results.writer:  # The others cannot change the table meanwhile: a step needs every trainer.
-            save_snapshot(results, progress, *collect_state(["trainer0", *servers]))
+            weights, states = collect_state(["trainer0", *servers])
+            snapshots.save(progress.state_dict() | {"MODEL_STATE": weights, "OPTIMIZER_STATE": states})
     if results.writer:
         results.save_checkpoint(collect_state(["trainer0", *servers])[0])
 
@@ -153,7 +162,6 @@ def main(args: Namespace) -> None:
         raise UsageError(f"{world_size} processes leave no trainer beside {args.servers} servers. Start more.")
     is_trainer, timeout = rank < args.trainers, timedelta(seconds=args.timeout)
     device = role_device(args.device, ranks=range(args.trainers))
-    keep_freed_memory()
     rpc_setup(f"trainer{rank}" if is_trainer else f"server{rank - args.trainers}", device, timeout)
     # Every rank must call new_group, members or not.
     trainers = dist.new_group(list(range(args.trainers)), timeout, dist.get_default_backend_for_device(device))
@@ -163,7 +171,7 @@ def main(args: Namespace) -> None:
         splits, facts = load_splits(args) if is_trainer else ([], None)
         dist.barrier(everyone)
         first_trainers_facts = gather(facts, args.timeout)[0]
-        results = Results(args, facts or first_trainers_facts, writer=rank == 0, resumes=True)
+        results = RunDirectory(args, facts or first_trainers_facts, writer=rank == 0, resumes=True)
         progress = build_part(args.trainers, device, results, args)
         dist.barrier(everyone)
         if isinstance(trainers, dist.ProcessGroup):  # Only its members got a real group.
@@ -189,6 +197,9 @@ def arguments() -> Parser:
     parser.add_argument("--embedding_dim", type=count, default=64, help="numbers in a row")
     parser.add_training(batch_size=32, dropout=0.3, rates={"adagrad": 0.1, "sgd": 2.0})
     parser.add_timeout()
+    parser.may_change("epochs", "servers", "trainers")
+    # What these lead to is compared, and a server needs none of them.
+    parser.per_node("data", "test_data", "label", "columns", "no_header", "delimiter", "quotes", "encoding")
     return parser
 
 

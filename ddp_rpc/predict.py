@@ -13,7 +13,7 @@ from hybrid_model import LocalModel
 from support.cli import Parser
 from support.devices import single_device
 from support.errors import UsageError, one_line_errors
-from support.results import load_run, load_weights
+from support.finished_run import load_run, load_weights
 from table import add_format_arguments, read_table
 
 

@@ -8,42 +8,38 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.optim import Optimizer
 
-from support.cli import Parser, count
-from support.console import announce, show_progress
-from support.devices import local_device
-from support.errors import one_line_errors
-from support.image_data import ImageData
-from support.images import add_image_arguments, load_data
-from support.job import join_job, torchrun_layout
-from support.loading import load_batches
-from support.memory import keep_freed_memory
-from support.models import build_model, build_optimizer, set_learning_rate
-from support.progress import Progress
-from support.repeatable import seed_from, settle_buckets
-from support.results import Results
-from support.shuffle import shuffled_batches
-from support.snapshots import newest_snapshot, resume, save_snapshot
+import task
+from support import process
+from support.cli import Parser, count, one_line_errors, torchrun_layout
+from support.data import Data, add_up, one_each
+from support.devices import announce, local_device
+from support.progress import Progress, scale_learning_rates, seed_from
+from support.rendezvous import restart_safe_store
+from support.resuming import Snapshots, load_optimizer, throwaway_step
+from support.run_directory import RunDirectory
 
 
 def ddp_setup(device: torch.device, timeout: timedelta) -> None:
+    process.exit_with_launcher()
+    process.set_backend_environment()
+    process.tune_process_for_cpu(device)
     # The device comes first: a group that is made before it would put every process on device 0.
     if device.type != "cpu":
         torch.accelerator.set_device_index(device.index)  # The index is the local rank.
     backend = dist.get_default_backend_for_device(device)
     # Not the default env://, whose store still lists the dead workers after a restart.
-    store, rank, world_size = join_job(timeout, device.type)
+    store, rank, world_size = restart_safe_store(timeout, device.type)
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
 
 
 def train(
     model: DDP,
     optimizer: Optimizer,
-    data: ImageData,
+    data: Data,
     progress: Progress,
     device: torch.device,
     args: Namespace,
@@ -51,22 +47,21 @@ def train(
     """Train for one epoch."""
     rank, world_size = dist.get_rank(), dist.get_world_size()
     global_batch = args.batch_size * world_size
-    batches = shuffled_batches(len(data.train), global_batch, args.seed, progress.epoch)
+    batches = data.shuffled_batches(global_batch, args.seed, progress.epoch)
     # Every rank has the same table of batches, and loads only its own columns.
-    loader = load_batches(data.train, batches[:, rank::world_size], device, args, progress.epoch)
+    loader = data.load(data.train, batches[:, rank::world_size], device, args, progress.epoch)
     # Summed on the device: reading a loss with .item() would make every step wait for it.
     loss_sum = torch.zeros((), device=device)
 
     model.train()
-    for images, labels in show_progress(loader, len(batches), progress.epoch):
-        seed_from(device, args.seed, progress.step, rank)
-        epochs_done = progress.epochs_run + progress.samples / len(data.train)
-        set_learning_rate(optimizer, args, epochs_done / args.total_epochs)
-        loss = F.cross_entropy(model(images), labels)
+    for batch, size in progress.show(loader, len(batches)):
+        seed_from(device, args.seed, progress.step, rank)  # So there is no random state to save.
+        scale_learning_rates(optimizer, task.schedule(args, progress.done(args.total_epochs, len(data.train))))
+        loss = one_each(task.losses(model, batch), size).mean()
         optimizer.zero_grad()
         loss.backward()  # DDP averages the gradients over the ranks in here.
         optimizer.step()
-        loss_sum.add_(loss.detach(), alpha=len(labels))
+        loss_sum.add_(loss.detach(), alpha=size)
         progress.advance(global_batch)
 
     dist.all_reduce(loss_sum)
@@ -74,26 +69,22 @@ def train(
 
 
 @torch.no_grad()
-def evaluate(model: nn.Module, data: ImageData, device: torch.device, args: Namespace) -> dict[str, float]:
-    """Score every held-out image once."""
+def evaluate(model: nn.Module, data: Data, device: torch.device, args: Namespace) -> dict[str, float]:
+    """Score every held-out sample once."""
     for buffer in model.buffers():  # Such as batch-norm statistics: score with the ones that get saved.
         dist.broadcast(buffer, src=0)
     # Not DistributedSampler, which repeats samples to make the shards equal.
     samples = torch.arange(len(data.test))[dist.get_rank() :: dist.get_world_size()]
-    loss_sum = torch.zeros((), device=device)
-    counts = torch.zeros(2, dtype=torch.int64, device=device)
+    loader = data.load(data.test, samples.split(args.batch_size), device, args)
 
     model.eval()
-    for images, labels in load_batches(data.test, samples.split(args.batch_size), device, args):
-        logits = model(images)
-        loss_sum += F.cross_entropy(logits, labels, reduction="sum")
-        counts[0] += (logits.argmax(dim=1) == labels).sum()
-        counts[1] += len(labels)
-
-    dist.all_reduce(loss_sum)
-    dist.all_reduce(counts)
-    correct, seen = counts.tolist()
-    return {"test_loss": loss_sum.item() / seen, "test_accuracy": correct / seen, "test_count": seen}
+    seed_from(device, args.seed, dist.get_rank())
+    totals = add_up(task.totals(model, batch) | {"test_count": size} for batch, size in loader)
+    shards = [totals] * dist.get_world_size()
+    dist.all_gather_object(shards, totals)  # Not all_reduce: a rank without samples has no tensors to add.
+    totals = add_up(shards)
+    seen = int(totals.pop("test_count"))
+    return task.scores(totals, seen) | {"test_count": seen}
 
 
 @one_line_errors
@@ -103,29 +94,41 @@ def main(args: Namespace) -> None:
     ddp_setup(device, timedelta(seconds=args.timeout))
     announce(device, args.batch_size * dist.get_world_size())
 
-    data = load_data(args)
-    keep_freed_memory()
-    results = Results(args, data.facts, writer=dist.get_rank() == 0, resumes=True)
+    seed_from(device, args.seed)  # A random split or generated data is then the same on every rank.
+    data = task.load_data(args)
+    out = RunDirectory(args, data.facts, writer=dist.get_rank() == 0, resumes=True)
+    snapshots = Snapshots(out, data.fingerprints(args.workers))
+    snapshots.require_one_job()
     torch.manual_seed(args.seed)
-    module = build_model(args, data.shape, data.classes).to(device)
-    device_ids = None if device.type == "cpu" else [device.index]
-    model = DDP(module, device_ids=device_ids, gradient_as_bucket_view=True)
-    optimizer = build_optimizer(args, module.parameters())
-    settle_buckets(model, data.blank_batch(args.batch_size, device))
+    module = task.build_model(args, data.facts).to(device)
+    device_ids, unused = None if device.type == "cpu" else [device.index], args.find_unused_parameters
+    model = DDP(module, device_ids=device_ids, gradient_as_bucket_view=True, find_unused_parameters=unused)
+    optimizer = task.build_optimizer(args, module)
+    # DDP's first step rounds differently from all the others.
+    with throwaway_step(model):
+        task.losses(model, data.first_batch(args.batch_size, device, args)).sum().backward()
 
+    # To keep more state, such as an average of the weights, add a line here and a line in save().
     progress = Progress()
-    if snapshot := newest_snapshot(results, like=module.state_dict()):
+    if snapshot := snapshots.load_newest(like=module.state_dict()):
         module.load_state_dict(snapshot.pop("MODEL_STATE"))
-        optimizer.load_state_dict(snapshot.pop("OPTIMIZER_STATE"))
-        progress = resume(results, snapshot, args.total_epochs)
+        load_optimizer(optimizer, snapshot.pop("OPTIMIZER_STATE"))
+        progress = snapshots.resume(snapshot, args.total_epochs)
+
+    def save() -> None:
+        snapshot = progress.state_dict()
+        snapshot["MODEL_STATE"] = module.state_dict()
+        snapshot["OPTIMIZER_STATE"] = optimizer.state_dict()
+        snapshots.save(snapshot)
 
     while progress.epochs_run < args.total_epochs:
         train(model, optimizer, data, progress, device, args)
         # Shards differ in length, so use the bare module: DDP would wait for ranks that have finished.
-        results.record(progress, evaluate(module, data, device, args))
+        progress.finish_epoch(**evaluate(module, data, device, args))
+        out.log_epoch(progress)
         if progress.epochs_run % args.save_every == 0 or progress.epochs_run == args.total_epochs:
-            save_snapshot(results, progress, module.state_dict(), optimizer.state_dict())
-    results.save_checkpoint(module.state_dict())
+            save()
+    out.save_checkpoint(module.state_dict())
 
     dist.barrier(device_ids=device_ids)  # No rank leaves while another may still need its connections.
     dist.destroy_process_group()
@@ -135,8 +138,12 @@ def arguments() -> Parser:
     parser = Parser(__doc__)
     parser.add_argument("total_epochs", nargs="?", type=count, default=5, help="epochs to train in all")
     parser.add_argument("save_every", nargs="?", type=count, default=1, help="epochs between saves")
-    add_image_arguments(parser)
+    parser.add_argument("--find_unused_parameters", action="store_true", help="if a step may skip some")
+    parser.may_change("total_epochs", "save_every", "find_unused_parameters")
+    parser.add_run()
+    parser.add_workers()
     parser.add_timeout()
+    task.add_arguments(parser)
     return parser
 
 

@@ -10,30 +10,24 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import nn
 from torch.amp import GradScaler
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.optim import Optimizer
 
-from support.cli import Parser, count, positive
-from support.console import announce, show_progress
-from support.devices import local_device
-from support.errors import UsageError, one_line_errors
-from support.image_data import ImageData
-from support.images import add_image_arguments, load_data
-from support.job import join_job, torchrun_layout
-from support.loading import load_batches
-from support.memory import keep_freed_memory
-from support.models import build_model, build_optimizer, set_learning_rate
+import task
+from support import process
+from support.cli import Parser, count, one_line_errors, positive, torchrun_layout
+from support.data import Data, add_up, one_each
+from support.devices import announce, local_device
+from support.errors import UsageError
 from support.profiling import profiled
-from support.progress import Progress
-from support.repeatable import seed_from, settle_buckets
-from support.results import Results
-from support.shuffle import shuffled_batches
-from support.signals import StopVote
-from support.snapshots import newest_snapshot, resume, save_snapshot
+from support.progress import Progress, scale_learning_rates, seed_from
+from support.rendezvous import restart_safe_store
+from support.resuming import Snapshots, load_optimizer, throwaway_step
+from support.run_directory import RunDirectory
+from support.stopping import StopVote, catch_stop_signals
 from support.writers import elect_writer
 
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -41,12 +35,15 @@ COMPRESSORS = {"bf16": default_hooks.bf16_compress_hook, "fp16": default_hooks.f
 
 
 def ddp_setup(device: torch.device, timeout: timedelta) -> None:
+    process.exit_with_launcher()
+    process.set_backend_environment()
+    process.tune_process_for_cpu(device)
     # The device comes first: a group that is made before it would put every process on device 0.
     if device.type != "cpu":
         torch.accelerator.set_device_index(device.index)  # The index is the local rank.
     backend = dist.get_default_backend_for_device(device)
     # Not the default env://, whose store still lists the dead workers after a restart.
-    store, rank, world_size = join_job(timeout, device.type)
+    store, rank, world_size = restart_safe_store(timeout, device.type)
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
 
 
@@ -66,7 +63,7 @@ def train(
     model: DDP,
     optimizer: Optimizer,
     scaler: GradScaler,
-    data: ImageData,
+    data: Data,
     progress: Progress,
     device: torch.device,
     args: Namespace,
@@ -76,35 +73,35 @@ def train(
     """Train for what is left of the current epoch."""
     rank, world_size = dist.get_rank(), dist.get_world_size()
     global_batch = global_batch_size(args)
-    batches = shuffled_batches(len(data.train), global_batch, args.seed, progress.epoch, progress.samples)
+    batches = data.shuffled_batches(global_batch, args.seed, progress.epoch, progress.samples)
     # Every rank has the same table of batches, and loads only its own columns.
-    loader = load_batches(data.train, batches[:, rank::world_size], device, args, progress.epoch)
-    loader = profiled(loader, len(batches), device, args)
-    # Summed on the device: reading a loss with .item() would make every step wait for it.
-    # In float64, the total does not depend on where snapshots divided the epoch.
-    loss_sum = torch.zeros((), dtype=torch.float64, device=device)
+    rows = [part for row in batches[:, rank::world_size] for part in row.tensor_split(args.accumulate)]
+    loader = data.load(data.train, rows, device, args, progress.epoch)
+    steps = profiled(zip(*[loader] * args.accumulate, strict=True), len(batches), device, args)
+    # Kept on the device: reading a loss with .item() would make every step wait for it.
+    step_losses = torch.zeros(len(batches), device=device)
 
     def collect_loss() -> None:
-        dist.all_reduce(loss_sum)
-        progress.add_loss(loss_sum.item())
-        loss_sum.zero_()
+        # In float64, the total does not depend on where snapshots divided the epoch. Not every device has it.
+        sums = [step_losses.cpu().double().sum().item()] * world_size
+        dist.all_gather_object(sums, sums[rank])
+        progress.add_loss(sum(sums))
+        step_losses.zero_()
 
     model.train()
-    for images, labels in show_progress(loader, len(batches), progress.epoch):
+    for i, micro_batches in enumerate(progress.show(steps, len(batches))):
         vote.cast()
-        seed_from(device, args.seed, progress.step, rank)
-        epochs_done = progress.epochs_run + progress.samples / len(data.train)
-        set_learning_rate(optimizer, args, epochs_done / args.total_epochs)
+        seed_from(device, args.seed, progress.step, rank)  # So there is no random state to save.
+        scale_learning_rates(optimizer, task.schedule(args, progress.done(args.total_epochs, len(data.train))))
         optimizer.zero_grad()
-        parts = zip(images.tensor_split(args.accumulate), labels.tensor_split(args.accumulate), strict=True)
-        for part, (inputs, targets) in enumerate(parts, start=1):
+        for part, (batch, size) in enumerate(micro_batches, start=1):
             # Only the last micro-batch needs an all-reduce. no_sync must cover the forward pass too.
             with model.no_sync() if part < args.accumulate else nullcontext():
                 with autocast(device, args):
-                    loss = F.cross_entropy(model(inputs), targets, reduction="sum")
+                    loss = one_each(task.losses(model, batch), size).sum(dtype=torch.float32)
                 # DDP averages over ranks. This makes it the mean over samples, however they are shared.
                 scaler.scale(loss * (world_size / global_batch)).backward()
-            loss_sum.add_(loss.detach())
+            step_losses[i] += loss.detach()
         if args.clip:
             scaler.unscale_(optimizer)  # The limit is meant for the true gradients.
             nn.utils.clip_grad_norm_(model.parameters(), args.clip)
@@ -123,26 +120,22 @@ def train(
 
 
 @torch.no_grad()
-def evaluate(model: nn.Module, data: ImageData, device: torch.device, args: Namespace) -> dict[str, float]:
-    """Score every held-out image once."""
+def evaluate(model: nn.Module, data: Data, device: torch.device, args: Namespace) -> dict[str, float]:
+    """Score every held-out sample once."""
     for buffer in model.buffers():  # Such as batch-norm statistics: score with the ones that get saved.
         dist.broadcast(buffer, src=0)
     # Not DistributedSampler, which repeats samples to make the shards equal.
     samples = torch.arange(len(data.test))[dist.get_rank() :: dist.get_world_size()]
-    loss_sum = torch.zeros((), device=device)
-    counts = torch.zeros(2, dtype=torch.int64, device=device)
+    loader = data.load(data.test, samples.split(args.batch_size), device, args)
 
     model.eval()
-    for images, labels in load_batches(data.test, samples.split(args.batch_size), device, args):
-        logits = model(images)
-        loss_sum += F.cross_entropy(logits, labels, reduction="sum")
-        counts[0] += (logits.argmax(dim=1) == labels).sum()
-        counts[1] += len(labels)
-
-    dist.all_reduce(loss_sum)
-    dist.all_reduce(counts)
-    correct, seen = counts.tolist()
-    return {"test_loss": loss_sum.item() / seen, "test_accuracy": correct / seen, "test_count": seen}
+    seed_from(device, args.seed, dist.get_rank())
+    totals = add_up(task.totals(model, batch) | {"test_count": size} for batch, size in loader)
+    shards = [totals] * dist.get_world_size()
+    dist.all_gather_object(shards, totals)  # Not all_reduce: a rank without samples has no tensors to add.
+    totals = add_up(shards)
+    seen = int(totals.pop("test_count"))
+    return task.scores(totals, seen) | {"test_count": seen}
 
 
 @one_line_errors
@@ -153,44 +146,52 @@ def main(args: Namespace) -> None:
     ddp_setup(device, timedelta(seconds=args.timeout))
     announce(device, global_batch_size(args))
 
-    data = load_data(args)
-    keep_freed_memory()
-    results = Results(args, data.facts, writer=elect_writer(args.out, args.timeout), resumes=True)
+    seed_from(device, args.seed)  # A random split or generated data is then the same on every rank.
+    data = task.load_data(args)
+    out = RunDirectory(args, data.facts, writer=elect_writer(args.out, args.timeout), resumes=True)
+    snapshots = Snapshots(out, data.fingerprints(args.workers))
+    snapshots.require_one_job()
     torch.manual_seed(args.seed)
-    module = build_model(args, data.shape, data.classes).to(device)
-    device_ids = None if device.type == "cpu" else [device.index]
+    module = task.build_model(args, data.facts).to(device)
+    device_ids, unused = None if device.type == "cpu" else [device.index], args.find_unused_parameters
     # The compiled wrapper shares the module's weights. Saving `module` keeps its prefix out of their names.
     forward = torch.compile(module) if args.compile else module
-    model = DDP(forward, device_ids=device_ids, gradient_as_bucket_view=True)
+    model = DDP(forward, device_ids=device_ids, gradient_as_bucket_view=True, find_unused_parameters=unused)
     if args.compress:
         model.register_comm_hook(None, COMPRESSORS[args.compress])
-    optimizer = build_optimizer(args, module.parameters())
+    optimizer = task.build_optimizer(args, module)
     # Small gradients round to zero in fp16 unless the loss is scaled up. bf16 has the range of fp32.
     scaler = GradScaler(device.type, enabled=args.precision == "fp16")
     micro_batch = global_batch_size(args) // (dist.get_world_size() * args.accumulate)
-    with autocast(device, args):
-        settle_buckets(model, data.blank_batch(micro_batch, device))
+    # DDP's first step rounds differently from all the others.
+    with throwaway_step(model), autocast(device, args):
+        task.losses(model, data.first_batch(micro_batch, device, args)).sum().backward()
 
+    # To keep more state, such as an average of the weights, add a line here and a line in save().
     progress = Progress()
-    if snapshot := newest_snapshot(results, like=module.state_dict()):
+    if snapshot := snapshots.load_newest(like=module.state_dict()):
         module.load_state_dict(snapshot.pop("MODEL_STATE"))
-        optimizer.load_state_dict(snapshot.pop("OPTIMIZER_STATE"))
+        load_optimizer(optimizer, snapshot.pop("OPTIMIZER_STATE"))
         if snapshot.get("SCALER_STATE"):
             scaler.load_state_dict(snapshot["SCALER_STATE"])
-        progress = resume(results, snapshot, args.total_epochs, mid_epoch=True)
+        progress = snapshots.resume(snapshot, args.total_epochs, mid_epoch=True)
 
     def save() -> None:
-        states = module.state_dict(), optimizer.state_dict()
-        save_snapshot(results, progress, *states, SCALER_STATE=scaler.state_dict())
+        snapshot = progress.state_dict()
+        snapshot["MODEL_STATE"] = module.state_dict()
+        snapshot["OPTIMIZER_STATE"] = optimizer.state_dict()
+        snapshot["SCALER_STATE"] = scaler.state_dict()
+        snapshots.save(snapshot)
 
-    vote = StopVote(args.timeout)
-    while progress.epochs_run < args.total_epochs:
-        train(model, optimizer, scaler, data, progress, device, args, vote, save)
-        # Shards differ in length, so use the bare module: DDP would wait for ranks that have finished.
-        results.record(progress, evaluate(module, data, device, args))
-        if progress.epochs_run % args.save_every == 0 or progress.epochs_run == args.total_epochs:
-            save()
-    results.save_checkpoint(module.state_dict())
+    with catch_stop_signals(args.timeout) as vote:
+        while progress.epochs_run < args.total_epochs:
+            train(model, optimizer, scaler, data, progress, device, args, vote, save)
+            # Shards differ in length, so use the bare module: DDP would wait for ranks that have finished.
+            progress.finish_epoch(**evaluate(module, data, device, args))
+            out.log_epoch(progress)
+            if progress.epochs_run % args.save_every == 0 or progress.epochs_run == args.total_epochs:
+                save()
+        out.save_checkpoint(module.state_dict())
 
     dist.barrier(device_ids=device_ids)  # No rank leaves while another may still need its connections.
     dist.destroy_process_group()
@@ -200,6 +201,7 @@ def arguments() -> Parser:
     parser = Parser(__doc__)
     parser.add_argument("total_epochs", nargs="?", type=count, default=5, help="epochs to train in all")
     parser.add_argument("save_every", nargs="?", type=count, default=1, help="epochs between saves")
+    parser.add_argument("--find_unused_parameters", action="store_true", help="if a step may skip some")
     parser.add_argument("--save_every_steps", type=count, help="also save in mid-epoch, this often")
     parser.add_argument("--global_batch_size", type=count, help="samples a step in all; overrides --batch_size")
     parser.add_argument("--precision", choices=PRECISIONS, default="fp32", help="of the forward pass")
@@ -208,8 +210,13 @@ def arguments() -> Parser:
     parser.add_argument("--compile", action="store_true", help="use torch.compile")
     parser.add_argument("--compress", choices=COMPRESSORS, help="send gradients at half the size")
     parser.add_argument("--profile", action="store_true", help="trace a few steps, and say where time goes")
-    add_image_arguments(parser)
+    parser.per_node("compile", "profile")
+    parser.may_change("save_every_steps", "global_batch_size", "precision", "accumulate", "clip", "compress")
+    parser.may_change("total_epochs", "save_every", "find_unused_parameters")
+    parser.add_run()
+    parser.add_workers()
     parser.add_timeout()
+    task.add_arguments(parser)
     return parser
 
 

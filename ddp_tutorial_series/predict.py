@@ -1,70 +1,62 @@
-"""Classify images with a finished run, printing one class name a line.
+"""Predict with a finished run, printing a line for each input. task.py says what an input is.
 
-python predict.py runs/multigpu_torchrun sample_data/images/*.png --picture predictions.png
+python predict.py runs/multigpu_torchrun sample_data/images --probabilities
 """
 
-import math
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
 import torch
-from PIL import Image, ImageDraw, ImageOps
 
-from support.cli import Parser
+import task
+from support.cli import Parser, one_line_errors
 from support.devices import single_device
-from support.errors import UsageError, one_line_errors
-from support.image_files import as_seen, open_image, read_image
-from support.models import MODELS, build_model
-from support.results import load_run, load_weights
-
-BATCH_SIZE = 64
-TILE, CAPTION, COLUMNS = 112, 20, 8
-
-
-def save_picture(paths: list[Path], names: list[str], picture: Path) -> None:
-    columns = min(COLUMNS, len(paths))
-    sheet = Image.new("RGB", (columns * TILE, math.ceil(len(paths) / columns) * (TILE + CAPTION)), "white")
-    for i, (path, name) in enumerate(zip(paths, names, strict=True)):
-        left, top = i % columns * TILE, i // columns * (TILE + CAPTION)
-        with open_image(path) as image:
-            tile = ImageOps.pad(as_seen(image).convert("RGB"), (TILE - 4, TILE - 4), color="white")
-        sheet.paste(tile, (left + 2, top + 2))
-        ImageDraw.Draw(sheet).text((left + 4, top + TILE), name, fill="black", font_size=13)
-    try:
-        sheet.save(picture)
-    except (OSError, ValueError) as error:
-        raise UsageError(f"cannot write {picture} ({error}). Give --picture a name like out.png.") from error
+from support.errors import UsageError
+from support.finished_run import load_run, load_weights
+from support.run_directory import NOT_FACTS
 
 
 @one_line_errors
+@torch.no_grad()
 def main(args: Namespace) -> None:
-    if args.picture and args.picture.resolve() in [path.resolve() for path in args.images]:
-        raise UsageError(f"--picture {args.picture} is one of the images. Give it another name.")
-    run, weights = load_run(args.run_dir, needs="shape")
-    if run["settings"]["model"] not in MODELS:
-        raise UsageError(f"the run's model, {run['settings']['model']}, is not in support/models.py. Add it.")
-    device = single_device(args.device)
-    model = build_model(Namespace(**run["settings"]), run["shape"], run["classes"])
+    run, weights = load_run(args.run_dir, needs="settings")
+    facts = {name: value for name, value in run.items() if name not in NOT_FACTS}
+    # The task sees the settings that it was trained with, under this command's own.
+    args = Namespace(**{"probabilities": False} | run["settings"] | vars(args) | {"predicting": True})
+    try:
+        model = task.build_model(args, facts)
+    except (AttributeError, KeyError) as error:
+        raise UsageError(
+            f"task.py cannot build a model from {args.run_dir / 'run.json'} ({error!r}). "
+            "Use the task.py that trained it."
+        ) from error
     load_weights(model, weights, args.run_dir)
-    model.to(device).eval()
-
-    names: list[str] = []
-    for start in range(0, len(args.images), BATCH_SIZE):
-        images = torch.stack([read_image(path, run["shape"]) for path in args.images[start:][:BATCH_SIZE]])
-        with torch.no_grad():
-            names += [run["classes"][number] for number in model(images.to(device)).argmax(dim=1).tolist()]
-    print("\n".join(names))
-    if args.picture:
-        save_picture(args.images, names, args.picture)
+    model.to(single_device(args.device)).eval()
+    for line in task.predict(
+        model, args, facts, [str(each) for each in vars(args).get("inputs") or args.images]
+    ):
+        print(line)
 
 
 def arguments() -> Parser:
     parser = Parser(__doc__)
     parser.add_argument("run_dir", type=Path, help="the --out of a training run")
-    parser.add_argument("images", type=Path, nargs="+", help="image files")
-    parser.add_argument("--picture", type=Path, help="also draw the images and their classes in this file")
+    parser.add_argument("inputs", nargs="+", help="what to predict for, such as image files or directories")
+    parser.add_argument(
+        "--probabilities", action="store_true", help="print JSON with every class's probability"
+    )
     parser.add_device()
+    if hasattr(task, "add_prediction_arguments"):
+        task.add_prediction_arguments(parser)
     return parser
+
+
+def __getattr__(name: str) -> Any:
+    """For programs written when this script knew only images. They also pass `images` for `inputs`."""
+    from support import image_predictions
+
+    return getattr(image_predictions, name)
 
 
 if __name__ == "__main__":

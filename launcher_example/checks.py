@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from support.errors import UsageError
-from support.job import wait_until
+from support.rendezvous import wait_until
 
 Card = dict[str, Any]
 

@@ -19,20 +19,25 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 from checks import all_reduce_is_right, exchange_cards, measure_all_reduce, refuse_conflicts, table
 from layout import describe, own_devices, take_cores
-from support.cli import Parser, count, whole
-from support.console import say, speaks
+from support import process
+from support.cli import Parser, count, torchrun_layout, whole
+from support.collectives import gather
 from support.devices import CPU
 from support.errors import UsageError, one_line_errors
-from support.job import gather, join_job, torchrun_layout
+from support.printing import say, speaks
+from support.rendezvous import restart_safe_store
 
 WIDTH, LAYERS, BATCH_SIZE = 32, 16, 8
 
 
 def ddp_setup(devices: list[torch.device], local_rank: int, timeout: timedelta, report: dict[str, Any]) -> None:
+    process.exit_with_launcher()
+    process.set_backend_environment()
+    process.tune_process_for_cpu(devices[0])
     if devices[0].type != "cpu":
         torch.accelerator.set_device_index(devices[0].index)  # The first of this local rank's devices.
     backend = dist.get_default_backend_for_device(devices[0])
-    store, rank, world_size = join_job(timeout, devices[0].type)
+    store, rank, world_size = restart_safe_store(timeout, devices[0].type)
 
     cores = take_cores(*torchrun_layout()) if devices == [CPU] else []
     report["ranks"] = exchange_cards(store, describe(rank, local_rank, devices, cores, backend), world_size)

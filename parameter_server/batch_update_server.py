@@ -18,35 +18,40 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed import rpc
 
+from support import process
 from support.cli import Parser, count, whole
-from support.console import announce, say
+from support.collectives import gather
+from support.devices import announce
 from support.errors import UsageError, one_line_errors
 from support.flat import flatten, unflatten
 from support.heartbeat import watching_peers
 from support.image_data import ImageData
 from support.images import add_image_arguments, load_data
-from support.job import gather, join_job
 from support.loading import load_batch
-from support.memory import keep_freed_memory
 from support.models import build_model
-from support.repeatable import seed_from
-from support.results import Results
+from support.printing import say
+from support.progress import seed_from
+from support.rendezvous import restart_safe_store
+from support.resuming import Snapshots, load_optimizer
 from support.rpc_job import publish, role_device, rpc_options
 from support.rpc_launch import add_by_hand_arguments, launch
+from support.run_directory import RunDirectory
 from support.scoring import as_scores, score
 from support.shuffle import require_a_full_batch, shuffled_batches
-from support.snapshots import newest_snapshot, resume, save_snapshot
 from update_servers import AsyncServer, SyncServer, exchange
 
 SERVERS = {"sync": SyncServer, "async": AsyncServer}
 
 
 def rpc_setup(device: torch.device, timeout: timedelta) -> None:
+    process.exit_with_launcher()
+    process.set_backend_environment()
+    process.tune_process_for_cpu(device)
     if device.type != "cpu":
         torch.accelerator.set_device_index(device.index)
     # Wherever the trainers compute, the workers send each other only CPU tensors.
     backend = dist.get_default_backend_for_device("cpu")
-    store, rank, world_size = join_job(timeout, None)
+    store, rank, world_size = restart_safe_store(timeout, None)
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
     name = f"trainer{rank - 1}" if rank else "server"
     rpc.init_rpc(name, rank=rank, world_size=world_size, rpc_backend_options=rpc_options(store, timeout))
@@ -73,10 +78,12 @@ def train(model: nn.Module, data: ImageData, epoch: int, args: Namespace) -> Non
 
 
 def run_trainer(
-    model: nn.Module, data: ImageData, results: Results, everyone: dist.ProcessGroup, args: Namespace
+    model: nn.Module, data: ImageData, results: RunDirectory, everyone: dist.ProcessGroup, args: Namespace
 ) -> None:
-    snapshot = newest_snapshot(results)
-    epochs_run = resume(results, snapshot, args.epochs).epochs_run if snapshot else 0
+    snapshots = Snapshots(results, data.fingerprints(args.workers))
+    snapshots.require_one_job()
+    snapshot = snapshots.load_newest()
+    epochs_run = snapshots.resume(snapshot, args.epochs).epochs_run if snapshot else 0
     held_out = torch.arange(len(data.test))[dist.get_rank() - 1 :: dist.get_world_size() - 1]
     for epoch in range(epochs_run + 1, args.epochs + 1):
         dist.barrier(everyone)  # The server is ready.
@@ -85,13 +92,15 @@ def run_trainer(
 
 
 def run_server(
-    model: nn.Module, data: ImageData, results: Results, everyone: dist.ProcessGroup, args: Namespace
+    model: nn.Module, data: ImageData, results: RunDirectory, everyone: dist.ProcessGroup, args: Namespace
 ) -> None:
     server = SERVERS[args.mode](model, dist.get_world_size() - 1, len(data.train), args)
-    if snapshot := newest_snapshot(results, like=model.state_dict()):
+    snapshots = Snapshots(results, data.fingerprints(args.workers))
+    snapshots.require_one_job()
+    if snapshot := snapshots.load_newest(like=model.state_dict()):
         model.load_state_dict(snapshot.pop("MODEL_STATE"))
-        server.optimizer.load_state_dict(snapshot.pop("OPTIMIZER_STATE"))
-        server.progress = resume(results, snapshot, args.epochs)
+        load_optimizer(server.optimizer, snapshot.pop("OPTIMIZER_STATE"))
+        server.progress = snapshots.resume(snapshot, args.epochs)
     publish(server)
 
     while server.progress.epochs_run < args.epochs:
@@ -103,10 +112,12 @@ def run_server(
             "max_staleness": max(server.staleness),
             "mean_staleness": statistics.fmean(server.staleness),
         }
-        results.record(server.progress, as_scores(totals) | staleness)
+        server.progress.finish_epoch(**as_scores(totals), **staleness)
+        results.log_epoch(server.progress, unprinted=staleness)
         if args.mode == "async":
             say("  staleness: mean {mean_staleness:.2f}, most {max_staleness}".format(**staleness))
-        save_snapshot(results, server.progress, model.state_dict(), server.optimizer.state_dict())
+        states = {"MODEL_STATE": model.state_dict(), "OPTIMIZER_STATE": server.optimizer.state_dict()}
+        snapshots.save(server.progress.state_dict() | states)
     results.save_checkpoint(model.state_dict())
 
 
@@ -116,14 +127,13 @@ def main(args: Namespace) -> None:
     if world_size < 2:
         raise UsageError("one process cannot be both the server and a trainer. Start 2 or more.")
     device = role_device(args.device, ranks=range(1, world_size))
-    keep_freed_memory()
     rpc_setup(device, timedelta(seconds=args.timeout))
     announce(gather(device, args.timeout)[1], args.batch_size * (world_size - 1 if args.mode == "sync" else 1))
 
     with watching_peers(args.timeout) as everyone:
         data = load_data(args)
         require_a_full_batch(len(data.train), args.batch_size * (world_size - 1))
-        results = Results(args, data.facts, writer=rank == 0, resumes=True)
+        results = RunDirectory(args, data.facts, writer=rank == 0, resumes=True)
         torch.manual_seed(args.seed)
         model = build_model(args, data.shape, data.classes).to(device)
         (run_trainer if rank else run_server)(model, data, results, everyone, args)
@@ -140,6 +150,7 @@ def arguments() -> Parser:
     add_image_arguments(parser)
     add_by_hand_arguments(parser)
     parser.add_timeout()
+    parser.may_change("epochs", "mode", "max_staleness")
     return parser
 
 

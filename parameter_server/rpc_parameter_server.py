@@ -21,33 +21,35 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed import rpc
 
+from support import process
 from support.cli import Parser, count
-from support.console import announce
-from support.devices import CPU
+from support.devices import CPU, announce
 from support.errors import UsageError, one_line_errors
 from support.heartbeat import watching_peers
 from support.image_data import ImageData
 from support.images import add_image_arguments, load_data
-from support.job import join_job
 from support.loading import load_batches
-from support.memory import keep_freed_memory
 from support.models import build_model, build_optimizer, set_learning_rate
 from support.placement import server_devices, spread
 from support.progress import Progress
-from support.results import Results
+from support.rendezvous import restart_safe_store
+from support.resuming import Snapshots, load_optimizer
 from support.rpc_job import publish, published, rpc_options
 from support.rpc_launch import add_by_hand_arguments, launch
+from support.run_directory import RunDirectory
 from support.scoring import as_scores, score
 from support.shuffle import require_a_full_batch, shuffled_batches
-from support.snapshots import newest_snapshot, resume, save_snapshot
 
 
 def rpc_setup(device: torch.device, timeout: timedelta) -> None:
+    process.exit_with_launcher()
+    process.set_backend_environment()
+    process.tune_process_for_cpu(device)
     if device.type != "cpu":
         torch.accelerator.set_device_index(device.index)
     # Wherever the server computes, the workers send each other only CPU tensors.
     backend = dist.get_default_backend_for_device("cpu")
-    store, rank, world_size = join_job(timeout, None)
+    store, rank, world_size = restart_safe_store(timeout, None)
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
     name = f"trainer{rank - 1}" if rank else "server"
     rpc.init_rpc(name, rank=rank, world_size=world_size, rpc_backend_options=rpc_options(store, timeout))
@@ -95,9 +97,11 @@ def train(server: rpc.RRef, data: ImageData, epoch: int, args: Namespace) -> Non
             server.rpc_sync().update(trainer, context, loss.item())
 
 
-def run_trainer(data: ImageData, results: Results, everyone: dist.ProcessGroup, args: Namespace) -> None:
-    snapshot = newest_snapshot(results)
-    epochs_run = resume(results, snapshot, args.epochs).epochs_run if snapshot else 0
+def run_trainer(data: ImageData, results: RunDirectory, everyone: dist.ProcessGroup, args: Namespace) -> None:
+    snapshots = Snapshots(results, data.fingerprints(args.workers))
+    snapshots.require_one_job()
+    snapshot = snapshots.load_newest()
+    epochs_run = snapshots.resume(snapshot, args.epochs).epochs_run if snapshot else 0
     for epoch in range(epochs_run + 1, args.epochs + 1):
         dist.barrier(everyone)  # The server is ready.
         train(rpc.remote("server", published), data, epoch, args)
@@ -105,22 +109,30 @@ def run_trainer(data: ImageData, results: Results, everyone: dist.ProcessGroup, 
 
 
 def run_server(
-    data: ImageData, results: Results, everyone: dist.ProcessGroup, devices: list[torch.device], args: Namespace
+    data: ImageData,
+    results: RunDirectory,
+    everyone: dist.ProcessGroup,
+    devices: list[torch.device],
+    args: Namespace,
 ) -> None:
     torch.manual_seed(args.seed)
     model = spread(build_model(args, data.shape, data.classes), devices)
     server = ParameterServer(model, dist.get_world_size() - 1, len(data.train), args)
-    if snapshot := newest_snapshot(results, like=model.state_dict()):
+    snapshots = Snapshots(results, data.fingerprints(args.workers))
+    snapshots.require_one_job()
+    if snapshot := snapshots.load_newest(like=model.state_dict()):
         model.load_state_dict(snapshot.pop("MODEL_STATE"))
-        server.optimizer.load_state_dict(snapshot.pop("OPTIMIZER_STATE"))
-        server.progress = resume(results, snapshot, args.epochs)
+        load_optimizer(server.optimizer, snapshot.pop("OPTIMIZER_STATE"))
+        server.progress = snapshots.resume(snapshot, args.epochs)
     publish(server)
 
     while server.progress.epochs_run < args.epochs:
         dist.barrier(everyone)
         dist.barrier(everyone)  # Between these two, the trainers run an epoch.
-        results.record(server.progress, as_scores(score(model, data, torch.arange(len(data.test)), args)))
-        save_snapshot(results, server.progress, model.state_dict(), server.optimizer.state_dict())
+        server.progress.finish_epoch(**as_scores(score(model, data, torch.arange(len(data.test)), args)))
+        results.log_epoch(server.progress)
+        states = {"MODEL_STATE": model.state_dict(), "OPTIMIZER_STATE": server.optimizer.state_dict()}
+        snapshots.save(server.progress.state_dict() | states)
     results.save_checkpoint(model.state_dict())
 
 
@@ -130,14 +142,13 @@ def main(args: Namespace) -> None:
     if world_size < 2:
         raise UsageError("one process cannot be both the server and a trainer. Start 2 or more.")
     devices = server_devices(args.device, args.num_gpus) if rank == 0 else [CPU]
-    keep_freed_memory()
     rpc_setup(devices[0], timedelta(seconds=args.timeout))
     announce(" and ".join(map(str, devices)), args.batch_size)
 
     with watching_peers(args.timeout) as everyone:
         data = load_data(args)
         require_a_full_batch(len(data.train), args.batch_size * (world_size - 1))
-        results = Results(args, data.facts, writer=rank == 0, resumes=True)
+        results = RunDirectory(args, data.facts, writer=rank == 0, resumes=True)
         if rank == 0:
             run_server(data, results, everyone, devices, args)
         else:
@@ -152,6 +163,8 @@ def arguments() -> Parser:
     add_image_arguments(parser)
     add_by_hand_arguments(parser)
     parser.add_timeout()
+    parser.may_change("epochs")
+    parser.per_node("num_gpus")
     return parser
 
 

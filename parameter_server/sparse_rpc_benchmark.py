@@ -20,25 +20,29 @@ from sparse_rpc.report import Findings, findings, report
 from sparse_rpc.servers import SERVERS
 from sparse_rpc.trainers import TRAINERS
 from sparse_rpc.workload import make_batch
+from support import process
 from support.cli import Parser, count, non_negative, positive, whole
+from support.collectives import gather, require_same
 from support.errors import UsageError, one_line_errors
 from support.heartbeat import watching_peers
-from support.job import gather, join_job, require_same
-from support.memory import keep_freed_memory
-from support.results import Results
+from support.rendezvous import restart_safe_store
 from support.rpc_job import publish, role_device, rpc_options
 from support.rpc_launch import add_by_hand_arguments, launch
+from support.run_directory import RunDirectory
 
 STEPS_A_TURN = 10
 LOCAL_SETTINGS = ("out", "device", "rank", "world_size", "master_addr", "master_port", "timeout")
 
 
 def rpc_setup(name: str, device: torch.device, timeout: timedelta, args: Namespace) -> None:
+    process.exit_with_launcher()
+    process.set_backend_environment()
+    process.tune_process_for_cpu(device)
     if device.type != "cpu":
         torch.accelerator.set_device_index(device.index)
     # Servers may have no accelerator, so the group of everyone is a CPU group.
     backend = dist.get_default_backend_for_device("cpu")
-    store, rank, world_size = join_job(timeout, device.type if name.startswith("trainer") else None)
+    store, rank, world_size = restart_safe_store(timeout, device.type if name.startswith("trainer") else None)
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
     maps = device_maps(store, rank, args.servers, device) if args.device_rpc else None
     options = rpc_options(store, timeout, device_maps=maps)
@@ -78,13 +82,12 @@ def main(args: Namespace) -> None:
         # Naming the type turns too few devices into an error, where `auto` would fall back to the CPU.
         shared = server_device(args.device)
         device = shared if is_server else role_device(shared.type, trainer_ranks)
-    keep_freed_memory()
     rpc_setup(f"server{rank}" if is_server else f"trainer{rank - args.servers}", device, timeout, args)
     # Every rank must call new_group, members or not.
     group = dist.new_group(list(trainer_ranks), timeout, dist.get_default_backend_for_device(device))
 
     with watching_peers(args.timeout) as everyone:
-        results = Results(args, {}, writer=rank == 0)
+        results = RunDirectory(args, {}, writer=rank == 0)
         metrics = Metrics(args.warm_up)
         if is_server:
             publish(SERVERS[args.server](len(trainer_ranks), device, metrics))

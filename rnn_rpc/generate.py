@@ -14,7 +14,7 @@ from rnn import LanguageModel
 from support.cli import Parser, count, positive, whole
 from support.devices import single_device
 from support.errors import one_line_errors
-from support.results import load_run, load_weights
+from support.finished_run import load_run, load_weights
 from support.text_files import note
 
 

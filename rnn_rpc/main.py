@@ -21,30 +21,34 @@ from torch.distributed import rpc
 
 from corpus import PADDING, Corpus, load_corpus, windows
 from rnn import LanguageModel, SplitLanguageModel
+from support import process
 from support.cli import SAMPLE_DATA, Parser, count, number, positive
-from support.console import announce, say, show_progress
+from support.collectives import gather
+from support.devices import announce
 from support.errors import UsageError, one_line_errors
 from support.heartbeat import watching_peers
-from support.job import gather, join_job
-from support.memory import keep_freed_memory
 from support.parts import Part, StandIn, collect_state, own_module
-from support.progress import Progress
-from support.repeatable import seed_from
-from support.results import Results
+from support.printing import say, show_progress
+from support.progress import Progress, seed_from
+from support.rendezvous import restart_safe_store
+from support.resuming import Snapshots
 from support.rpc_job import publish, role_device, rpc_options
 from support.rpc_launch import launch
-from support.snapshots import newest_snapshot, resume, save_snapshot
+from support.run_directory import RunDirectory
 
 WORKERS = ["trainer", "server"]
 OPTIMIZERS = {"adam": torch.optim.Adam, "sgd": torch.optim.SGD}
 
 
 def rpc_setup(device: torch.device, timeout: timedelta) -> None:
+    process.exit_with_launcher()
+    process.set_backend_environment()
+    process.tune_process_for_cpu(device)
     if device.type != "cpu":
         torch.accelerator.set_device_index(device.index)
     # Wherever they compute, the workers send each other only CPU tensors.
     backend = dist.get_default_backend_for_device("cpu")
-    store, rank, world_size = join_job(timeout, None)
+    store, rank, world_size = restart_safe_store(timeout, None)
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
     rpc.init_rpc(
         WORKERS[rank], rank=rank, world_size=world_size, rpc_backend_options=rpc_options(store, timeout)
@@ -115,7 +119,7 @@ def evaluate(model: torch.nn.Module, corpus: Corpus, args: Namespace) -> dict[st
     }
 
 
-def build_part(rank: int, device: torch.device, results: Results, args: Namespace) -> Progress:
+def build_part(rank: int, device: torch.device, results: RunDirectory, args: Namespace) -> Progress:
     """Both workers build the same model, keep their own half, and take its share of any snapshot."""
     torch.manual_seed(args.seed)
     whole = LanguageModel(len(results.facts["vocabulary"]), args)
@@ -123,20 +127,25 @@ def build_part(rank: int, device: torch.device, results: Results, args: Namespac
     module = whole.get_submodule(name).to(device)
     part = Part(name, module, OPTIMIZERS[args.optimizer](module.parameters(), lr=args.lr))
     publish(part)
-    if snapshot := newest_snapshot(results, like=whole.state_dict()):
+    snapshots = Snapshots(results)
+    snapshots.require_one_job()
+    if snapshot := snapshots.load_newest(like=whole.state_dict()):
         part.load(snapshot)
-        return resume(results, snapshot, args.epochs)
+        return snapshots.resume(snapshot, args.epochs)
     return Progress()
 
 
-def run_trainer(corpus: Corpus, results: Results, progress: Progress, args: Namespace) -> None:
+def run_trainer(corpus: Corpus, results: RunDirectory, progress: Progress, args: Namespace) -> None:
     say(f"{results.facts['data']} | unigram perplexity {corpus.unigram_perplexity():.1f}")
     model = SplitLanguageModel(rpc.remote("server", own_module), own_module())
     optimizer = dist_optim.DistributedOptimizer(StandIn, model.parameter_rrefs())
+    snapshots = Snapshots(results)
     while progress.epochs_run < args.epochs:
         train(model, optimizer, corpus, progress, args)
-        results.record(progress, evaluate(model, corpus, args))
-        save_snapshot(results, progress, *collect_state(WORKERS))
+        progress.finish_epoch(**evaluate(model, corpus, args))
+        results.log_epoch(progress)
+        weights, states = collect_state(WORKERS)
+        snapshots.save(progress.state_dict() | {"MODEL_STATE": weights, "OPTIMIZER_STATE": states})
     results.save_checkpoint(collect_state(WORKERS)[0])
 
 
@@ -146,7 +155,6 @@ def main(args: Namespace) -> None:
     if world_size != len(WORKERS):
         raise UsageError(f"this example has one trainer and one server, not {world_size} processes. Start 2.")
     device = role_device(args.device, ranks=range(world_size))
-    keep_freed_memory()
     rpc_setup(device, timedelta(seconds=args.timeout))
     announce(device, args.batch_size)
 
@@ -154,7 +162,7 @@ def main(args: Namespace) -> None:
         corpus = load_corpus(args) if rank == 0 else None
         dist.barrier(everyone)
         facts = gather(corpus and corpus.facts, args.timeout)[0]
-        results = Results(args, facts, writer=rank == 0, resumes=True)
+        results = RunDirectory(args, facts, writer=rank == 0, resumes=True)
         progress = build_part(rank, device, results, args)
         dist.barrier(everyone)
         if corpus:
@@ -178,6 +186,8 @@ def arguments() -> Parser:
     parser.add_argument("--clip", type=positive, default=0.5, help="largest norm of the gradients")
     parser.add_training(batch_size=16, dropout=0.3, rates={"adam": 0.005, "sgd": 5.0})
     parser.add_timeout()
+    parser.may_change("epochs", "clip")
+    parser.per_node("data", "test_data", "encoding", "tokenize", "vocab_size", "bptt")  # The server needs none.
     return parser
 
 

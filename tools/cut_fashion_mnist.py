@@ -1,4 +1,4 @@
-"""Cut the shipped image sample from Debian's dataset-fashion-mnist package.
+"""Cut the shipped samples of images and of arrays from Debian's dataset-fashion-mnist package.
 
 python tools/cut_fashion_mnist.py && python tools/sync_support.py
 """
@@ -13,6 +13,7 @@ from PIL import Image
 
 SAMPLE = Path(__file__).resolve().parents[1] / "ddp_tutorial_series" / "sample_data"
 FOR_EACH_CLASS = {"train": 500, "t10k": 100}
+ARRAY_ROWS = 2000
 PICTURES = {"trouser": 1, "sneaker": 7, "bag": 8}
 
 
@@ -23,6 +24,13 @@ def read(path: Path, header: int) -> np.ndarray:
 def write(path: Path, array: np.ndarray) -> None:
     header = struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape)
     path.write_bytes(gzip.compress(header + array.tobytes(), mtime=0))
+
+
+def write_arrays(images: np.ndarray) -> None:
+    """For tasks/regression.py: from the upper half of an image, at half size, the brightness of the lower."""
+    upper = images[:, :14].reshape(-1, 7, 2, 14, 2).mean(axis=(2, 4)).round().astype(np.uint8)
+    lower = images[:, 14:].mean(axis=(1, 2), dtype=np.float32)
+    np.savez_compressed(SAMPLE.parent / "tasks/sample_arrays/brightness.npz", x=upper.reshape(-1, 98), y=lower)
 
 
 def main() -> None:
@@ -38,6 +46,7 @@ def main() -> None:
     (SAMPLE / "images").mkdir(exist_ok=True)
     for name, label in PICTURES.items():
         Image.fromarray(images[labels == label][0]).save(SAMPLE / "images" / f"{name}.png")
+    write_arrays(images[:ARRAY_ROWS])
 
 
 if __name__ == "__main__":

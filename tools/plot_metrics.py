@@ -14,6 +14,7 @@ PANELS = {
     "test_accuracy": "Held-out accuracy",
     "test_perplexity": "Held-out perplexity",
 }
+NOT_SCORES = ("epoch", "step", "world_size", "test_count", "samples_per_s", "max_staleness", "mean_staleness")
 Rows = list[dict[str, float]]
 
 
@@ -21,7 +22,7 @@ def read_metrics(path: Path) -> Rows:
     try:
         encoding = json.detect_encoding(raw := path.read_bytes())
         lines = [json.loads(line) for line in raw.decode(encoding).splitlines() if line.strip()]
-        rows = [{name: float(row[name]) for name in ("epoch", *PANELS) if name in row} for row in lines]
+        rows = [{name: float(row[name]) for name in row if row[name] is not None} for row in lines]
     except OSError as error:
         sys.exit(f"error: cannot read {path}: {error.strerror}. Give the --out directory of a run.")
     except (ValueError, TypeError):
@@ -38,13 +39,14 @@ def draw(runs: dict[str, Rows], picture: Path) -> None:
     except ImportError:
         sys.exit("error: plotting needs matplotlib: pip install matplotlib.")
     rcParams["text.parse_math"] = False  # A directory's name may hold dollar signs.
-    names = [name for name in PANELS if any(name in rows[0] for rows in runs.values())]
+    found = dict.fromkeys(name for rows in runs.values() for row in rows for name in row)
+    names = [name for name in found if name not in NOT_SCORES]
     figure = Figure(figsize=(3.4 * len(names), 3.4), layout="constrained")
     panels = figure.subplots(1, len(names), squeeze=False)[0]
     for name, panel in zip(names, panels, strict=True):
         for rows in runs.values():  # A run without this score still takes its turn of the colours.
             panel.plot([row["epoch"] for row in rows], [row.get(name) for row in rows], marker=".")
-        panel.set(title=PANELS[name], xlabel="epoch")
+        panel.set(title=PANELS.get(name, name), xlabel="epoch")
         panel.xaxis.set_major_locator(ticker.MaxNLocator(integer=True, min_n_ticks=1))
         panel.grid(alpha=0.3)
         if name == "test_accuracy":

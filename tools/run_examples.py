@@ -23,10 +23,20 @@ def last_epoch(out: Path) -> dict[str, Any]:
     return json.loads((out / "metrics.jsonl").read_text().splitlines()[-1])
 
 
+def verdict(score: float, least: float, out: Path) -> tuple[bool, str]:
+    return score >= least and (out / "checkpoint.pt").exists(), f"accuracy {score:.1%} (needs {least:.0%})"
+
+
 def accuracy(least: float) -> Check:
     def check(out: Path, _printed: str) -> tuple[bool, str]:
-        score = last_epoch(out)["test_accuracy"]
-        return score >= least and (out / "checkpoint.pt").exists(), f"accuracy {score:.1%} (needs {least:.0%})"
+        return verdict(last_epoch(out)["test_accuracy"], least, out)
+
+    return check
+
+
+def prints_accuracy(least: float) -> Check:
+    def check(out: Path, printed: str) -> tuple[bool, str]:
+        return verdict(float(re.findall(r"accuracy ([\d.]+)%", printed)[-1]) / 100, least, out)
 
     return check
 
@@ -85,6 +95,7 @@ EXAMPLES = [
     Example(SERIES, "multigpu_torchrun.py", accuracy(0.8)),
     Example(SERIES, "multinode.py", accuracy(0.8)),
     Example(SERIES, "multinode_tuned.py", accuracy(0.8)),
+    Example(SERIES, "one_file.py", prints_accuracy(0.9)),
     Example(SERIES, "predict.py", names_the_images, ("runs/multigpu_torchrun", *IMAGES), distributed=False),
     Example("rnn_rpc", "main.py", beats_unigrams),
     Example("rnn_rpc", "generate.py", writes_words, ("runs/main",), distributed=False),

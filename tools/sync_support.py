@@ -1,4 +1,4 @@
-"""Copy the support files, and the image sample, from their originals to the folders that use them.
+"""Copy the support files, and the samples, from their originals to the folders that use them.
 
     python tools/sync_support.py
 
@@ -11,35 +11,49 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 FOLDERS = ["ddp_tutorial_series", "rnn_rpc", "ddp_rpc", "parameter_server", "launcher_example"]
+# The modules that each folder had in a release, and that have since moved to support/released/.
+TRAINING = ["console", "job", "memory", "repeatable", "results", "snapshots"]
+RELEASED = dict.fromkeys(FOLDERS, TRAINING) | {FOLDERS[0]: [*TRAINING, "signals"], FOLDERS[-1]: TRAINING[:2]}
+SAMPLES = {
+    "ddp_tutorial_series/sample_data": "parameter_server/sample_data",
+    "ddp_rpc/sample_data": "ddp_tutorial_series/tasks/sample_text",
+}
 
 
 def original(name: str) -> Path:
     return next(path for folder in FOLDERS if (path := ROOT / folder / "support" / name).exists())
 
 
+def imported(path: Path, package: str) -> list[str]:
+    """The files of `package` that this one imports."""
+    found = re.findall(rf"from {package}(?:\.?(\w+) import| import (.*))", path.read_text())
+    return [f"{name}.py" for module, modules in found for name in (module or modules).split(", ")]
+
+
 def used_by(folder: Path) -> set[str]:
-    scripts = [*folder.glob("*.py"), *folder.glob("sparse_rpc/*.py")]
-    wanted = [name for path in scripts for name in re.findall(r"from support\.(\w+) import", path.read_text())]
-    used = {"__init__.py", "launch.sh"}
+    scripts = [*folder.glob("*.py"), *folder.glob("sparse_rpc/*.py"), *folder.glob("tasks/*.py")]
+    wanted = [name for path in scripts for name in imported(path, "support")]
+    wanted += [f"released/{name}.py" for name in RELEASED[folder.name]]
+    used = {"__init__.py", "launch.sh", "released/__init__.py"}
     while wanted:
-        if (name := f"{wanted.pop()}.py") not in used:
+        if (name := wanted.pop()) not in used:
             used.add(name)
-            wanted += re.findall(r"from \.(\w+) import", original(name).read_text())
+            wanted += imported(original(name), r"\.")
     return used
 
 
 def main() -> None:
-    for folder in (ROOT / name for name in FOLDERS):
-        used = used_by(folder)
+    for folder in FOLDERS:
+        used, support = used_by(ROOT / folder), ROOT / folder / "support"
         for name in used:
-            if (copy := folder / "support" / name) != original(name):
+            if (copy := support / name) != original(name):
+                copy.parent.mkdir(exist_ok=True)
                 shutil.copy(original(name), copy)
-        for path in (folder / "support").glob("*.py"):
-            if path.name not in used:
+        for path in support.rglob("*.py"):
+            if path.relative_to(support).as_posix() not in used:
                 print(f"{path.relative_to(ROOT)} is no longer used there: remove it.")
-    shutil.copytree(
-        ROOT / FOLDERS[0] / "sample_data", ROOT / "parameter_server/sample_data", dirs_exist_ok=True
-    )
+    for source, copy_name in SAMPLES.items():
+        shutil.copytree(ROOT / source, ROOT / copy_name, dirs_exist_ok=True)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import os
 import time
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -24,6 +25,7 @@ def start() -> tuple[Namespace, torch.device]:
     parser = Parser(None)
     parser.add_argument("total_epochs", type=count)
     parser.add_argument("--tuned", action="store_true")
+    parser.add_argument("--light", action="store_true")
     add_image_arguments(parser)
     parser.add_timeout()
     args = parser.parse()
@@ -44,6 +46,24 @@ def usual_dataset(root: str | Path, train: bool = True) -> Dataset:
 
     transform = transforms.Compose([transforms.ToTensor(), transforms.Normalize([0.5], [0.5])])
     return datasets.FashionMNIST(root, train, transform)
+
+
+class Light(Dataset):
+    """About the least that a Dataset can do for a sample, so that a loader's own cost shows most."""
+
+    def __init__(self, source: Any) -> None:
+        self.images, self.labels = source.data.unsqueeze(1) / 127.5 - 1, source.targets.tolist()
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        return self.images[index], self.labels[index]
+
+
+def ordinary_datasets(args: Namespace) -> tuple[Dataset, Dataset]:
+    train, test = usual_dataset(args.data), usual_dataset(args.data, train=False)
+    return (Light(train), Light(test)) if args.light else (train, test)
 
 
 class Epoch:

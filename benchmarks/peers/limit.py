@@ -7,15 +7,15 @@ from common import Epoch, start
 
 from support.images import load_data
 from support.loading import load_batch
-from support.memory import keep_freed_memory
 from support.models import build_model, build_optimizer
+from support.process import set_allocator_to_keep_memory
 
 
 def main() -> None:
     args, device = start()
     dist.init_process_group(dist.get_default_backend_for_device(device))
     data = load_data(args)
-    keep_freed_memory()
+    set_allocator_to_keep_memory()
     model = build_model(args, data.shape, data.classes).to(device)
     optimizer = build_optimizer(args, model.parameters())
     # All loaded beforehand. One batch over and over would be learnt by heart, and its tiny gradients are slow.

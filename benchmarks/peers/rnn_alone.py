@@ -6,16 +6,16 @@ import torch
 from corpus import PADDING, load_corpus, windows
 from rnn import LanguageModel
 from support.devices import single_device
-from support.memory import keep_freed_memory
+from support.process import set_allocator_to_keep_memory
 from support.progress import Progress
-from support.results import Results
+from support.run_directory import RunDirectory
 
 
 def main() -> None:
     args = example.arguments().parse()
     corpus = load_corpus(args)
-    keep_freed_memory()
-    results = Results(args, corpus.facts)
+    set_allocator_to_keep_memory()
+    results = RunDirectory(args, corpus.facts)
     torch.manual_seed(args.seed)
     model = LanguageModel(len(corpus.vocabulary), args).to(single_device(args.device))
     optimizer = example.OPTIMIZERS[args.optimizer](model.parameters(), lr=args.lr)
@@ -33,7 +33,8 @@ def main() -> None:
             optimizer.step()
             progress.advance(tokens)
             progress.add_loss(loss.item())
-        results.record(progress, example.evaluate(model, corpus, args))
+        progress.finish_epoch(**example.evaluate(model, corpus, args))
+        results.log_epoch(progress)
 
 
 if __name__ == "__main__":

@@ -1,26 +1,34 @@
-"""The usual recipe: per-sample transforms, DataLoader, DistributedSampler, and DDP and Adam as they come."""
+"""The usual recipe: per-sample transforms, DataLoader, DistributedSampler, and DDP and Adam as they come.
+
+With --tuned it has lesson 3's layout, optimizer and CPU settings, so that only the loop and loader differ.
+"""
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from common import Epoch, start, usual_dataset, usual_model
+from common import CLASSES, SHAPE, Epoch, ordinary_datasets, start, usual_model
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, DistributedSampler
 
-from support.models import set_learning_rate
+from support.models import build_model, build_optimizer, set_learning_rate
+from support.process import tune_process_for_cpu
 
 
 def main() -> None:
     args, device = start()
+    if args.tuned:
+        tune_process_for_cpu(device)
     dist.init_process_group(dist.get_default_backend_for_device(device))
-    train, test = usual_dataset(args.data), usual_dataset(args.data, train=False)
+    train, test = ordinary_datasets(args)
     sampler: DistributedSampler = DistributedSampler(train)
     loader = DataLoader(
         train, args.batch_size, sampler=sampler, drop_last=True, pin_memory=device.type != "cpu"
     )
     test_loader = DataLoader(test, args.batch_size, sampler=DistributedSampler(test, shuffle=False))
-    model = DDP(usual_model(args).to(device))
-    optimizer = torch.optim.Adam(model.parameters(), args.lr)
+    module = build_model(args, SHAPE, ["class"] * CLASSES) if args.tuned else usual_model(args)
+    model = DDP(module.to(device), gradient_as_bucket_view=args.tuned)
+    weights = model.parameters()
+    optimizer = build_optimizer(args, weights) if args.tuned else torch.optim.Adam(weights, args.lr)
 
     for number in range(1, args.total_epochs + 1):
         epoch = Epoch(args, number)

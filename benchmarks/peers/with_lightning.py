@@ -13,11 +13,10 @@ from common import Epoch, start, usual_dataset, usual_model
 from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
 
-from support.devices import share_cores
 from support.images import load_data
 from support.loading import load_batches
-from support.memory import keep_freed_memory
 from support.models import build_model, build_optimizer
+from support.process import tune_process_for_cpu
 from support.shuffle import shuffled_batches
 
 
@@ -64,8 +63,7 @@ def main() -> None:
     loader: Any
     if args.tuned:
         loader = OurBatches(args, device)
-        keep_freed_memory()
-        share_cores(loader.world_size)
+        tune_process_for_cpu(device)
         model = build_model(args, loader.data.shape, loader.data.classes)
     else:
         loader = DataLoader(usual_dataset(args.data), args.batch_size, shuffle=True, drop_last=True)

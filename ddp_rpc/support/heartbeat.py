@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import rpc
 
+from .collectives import gloo_group
 from .errors import TIMED_OUT, fail
-from .job import gloo_group
 
 SECONDS_BETWEEN_BEATS = 0.5
 SECONDS_TO_SHUT_DOWN = 20

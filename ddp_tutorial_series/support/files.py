@@ -45,8 +45,8 @@ def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> A
         return change(value)
     if isinstance(value, dict):
         return {key: map_tensors(change, item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [map_tensors(change, item) for item in value]
+    if type(value) in (list, tuple):
+        return type(value)(map_tensors(change, item) for item in value)
     return value
 
 

@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch.utils.data import Dataset
 
+from .data import Data
+from .loading import send
+
 
 def normalise(pixels: torch.Tensor) -> torch.Tensor:
     """Bytes to floats from -1 to 1."""
@@ -25,12 +28,16 @@ class InMemory(Dataset):
     def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
         return normalise(self.pixels[index]), self.labels[index]
 
+    def batch_on_device(self, row: torch.Tensor, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+        pixels, labels = self.pixels.index_select(0, row), self.labels.index_select(0, row)
+        return normalise(send(pixels, device)), send(labels, device)  # Bytes are a quarter of the traffic.
+
     def checksum(self) -> int:
         return zlib.crc32(self.pixels.numpy().data, zlib.crc32(self.labels.numpy().data))
 
 
 @dataclass
-class ImageData:
+class ImageData(Data):
     """`train` and `test` are any map-style Datasets of (float image of shape (C, H, W), class number)."""
 
     train: Any
@@ -42,10 +49,12 @@ class ImageData:
         self.shape = tuple(self.test[0][0].shape)
 
     @property
-    def facts(self) -> dict[str, Any]:
+    def facts(self) -> dict[str, Any]:  # type: ignore[override]
         size = "x".join(map(str, self.shape))
         summary = f"{len(self.train)} images of {size} in {len(self.classes)} classes, crc {self.checksum:08x}"
-        return {"data": summary, "classes": self.classes, "shape": list(self.shape)}
+        facts = {"data": summary, "classes": self.classes, "shape": list(self.shape)}
+        # No checksum means a user's own Datasets, in a script from an earlier release.
+        return facts if self.checksum else facts | {"fingerprints": self.fingerprints(workers=0)}
 
     def blank_batch(self, size: int, device: torch.device) -> torch.Tensor:
         return torch.zeros(size, *self.shape).to(device)

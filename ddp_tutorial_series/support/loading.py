@@ -1,54 +1,86 @@
-"""Fetch given batches of images and put them on the device."""
+"""Fetch given batches of any Dataset, and put them on the device."""
 
+import copy
+import dataclasses
 import functools
-import random
 import signal
 from argparse import Namespace
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import Any
 
-import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import DataLoader, TensorDataset
 
 from .errors import UsageError
-from .image_data import InMemory, normalise
+from .seeded import SampleBySample
 
-Batch = tuple[torch.Tensor, torch.Tensor]
+Batch = Any
 
 
 def load_batches(
-    dataset: Any, batches: Iterable[torch.Tensor], device: torch.device, args: Namespace, epoch: int = 0
+    dataset: Any,
+    batches: Iterable[torch.Tensor],
+    device: torch.device,
+    args: Namespace,
+    epoch: int = 0,
+    collate: Callable | None = None,
 ) -> Iterator[Batch]:
-    """Yield (images, labels) for each row of sample numbers in `batches`."""
+    """Yield a batch for each row of sample numbers in `batches` that is not empty."""
     rows = [row for row in batches if row.numel()]
-    if isinstance(dataset, InMemory) or not args.workers:
+    if in_memory(dataset) and collate is None:
         yield from (load_batch(dataset, row, device, args.seed, epoch) for row in rows)
         return
-    numbers = (signal.SIGTERM, signal.SIGINT, getattr(signal, "SIGUSR1", signal.SIGTERM))
-    loader = DataLoader(
-        SampleBySample(dataset, args.seed, epoch),
-        batch_size=None,
-        sampler=[row.tolist() for row in rows],
-        num_workers=args.workers,
-        pin_memory=can_pin(device),
-        worker_init_fn=functools.partial(ignore, [n for n in numbers if callable(signal.getsignal(n))]),
-        generator=torch.Generator(),  # Or the loader would draw from the stream that dropout uses.
-    )
-    for batch in loader:
-        if isinstance(batch, UsageError):
-            raise batch
-        yield send(batch[0], device), send(batch[1], device)
+    seeded, lists = SampleBySample(dataset, args.seed, epoch, collate), [row.tolist() for row in rows]
+    loader: Iterable[Batch] = map(seeded.__getitem__, lists)
+    if args.workers and not in_memory(dataset):
+        numbers = (signal.SIGTERM, signal.SIGINT, getattr(signal, "SIGUSR1", signal.SIGTERM))
+        loader = DataLoader(
+            seeded,
+            batch_size=None,
+            sampler=lists,
+            collate_fn=unchanged,
+            num_workers=args.workers,
+            pin_memory=can_pin(device),
+            worker_init_fn=functools.partial(ignore, [n for n in numbers if callable(signal.getsignal(n))]),
+            generator=torch.Generator(),  # Or the loader would draw from the stream that dropout uses.
+        )
+    yield from (delivered(batch, device) for batch in loader)
+
+
+def in_memory(dataset: Any) -> bool:
+    """Whether one indexing operation fetches a whole batch. Not for a subclass, which may transform samples."""
+    return type(dataset) is TensorDataset or "batch_on_device" in vars(type(dataset))
 
 
 def load_batch(dataset: Any, row: torch.Tensor, device: torch.device, seed: int, epoch: int) -> Batch:
-    if isinstance(dataset, InMemory):
-        pixels, labels = dataset.pixels.index_select(0, row), dataset.labels.index_select(0, row)
-        return normalise(send(pixels, device)), send(labels, device)  # Bytes are a quarter of the traffic.
-    batch = SampleBySample(dataset, seed, epoch)[row.tolist()]
+    if not in_memory(dataset):
+        return delivered(SampleBySample(dataset, seed, epoch)[row.tolist()], device)
+    row = row % len(dataset)
+    if isinstance(dataset, TensorDataset):
+        return [send(tensor.index_select(0, row), device) for tensor in dataset.tensors]
+    return dataset.batch_on_device(row, device)
+
+
+def delivered(batch: Batch, device: torch.device) -> Batch:
     if isinstance(batch, UsageError):
         raise batch
-    return send(batch[0], device), send(batch[1], device)
+    return batch if device.type == "cpu" else to_device(batch, device)
+
+
+def to_device(value: Any, device: torch.device) -> Any:
+    if isinstance(value, torch.Tensor):
+        return send(value, device)
+    if callable(getattr(value, "to", None)):  # Such as a PackedSequence, or a tokenizer's output.
+        return value.to(device)
+    if isinstance(value, MutableMapping):
+        moved = copy.copy(value)
+        moved.update({key: to_device(item, device) for key, item in value.items()})
+        return moved
+    if isinstance(value, list | tuple):
+        return getattr(type(value), "_make", type(value))(to_device(item, device) for item in value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return dataclasses.replace(value, **to_device(vars(value), device))
+    return value
 
 
 def can_pin(device: torch.device) -> bool:
@@ -57,34 +89,17 @@ def can_pin(device: torch.device) -> bool:
 
 def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """From pinned memory, the copy overlaps with whatever the device is still computing."""
-    return tensor.pin_memory().to(device, non_blocking=True) if can_pin(device) else tensor.to(device)
+    if can_pin(device) and tensor.device.type == "cpu" and tensor.layout == torch.strided:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def unchanged(batch: Batch) -> Batch:
+    """DataLoader's own default would turn tuples into lists, and arrays into tensors."""
+    return batch
 
 
 def ignore(signals: list[int], _worker: int) -> None:
     """Schedulers signal every process. A worker must outlive those that its rank handles itself."""
     for number in signals:
         signal.signal(number, signal.SIG_IGN)
-
-
-class SampleBySample(Dataset):
-    """Builds whole batches from an ordinary Dataset.
-
-    Each sample is seeded by its number and the epoch, so that random augmentation does not depend on
-    the world size, the number of workers or where a run resumed.
-    """
-
-    def __init__(self, dataset: Any, seed: int, epoch: int) -> None:
-        self.dataset, self.seed, self.epoch = dataset, seed, epoch
-
-    def __getitem__(self, indices: list[int]) -> Any:
-        samples = []
-        with torch.random.fork_rng(devices=[]):
-            for index in indices:
-                seed = hash((self.seed, self.epoch, index)) % 2**32
-                for reseed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
-                    reseed(seed)
-                try:
-                    samples.append(self.dataset[index])
-                except UsageError as error:
-                    return error  # Raised in a worker, it would arrive wrapped in a traceback.
-        return default_collate(samples)

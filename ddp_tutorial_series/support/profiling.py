@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 from torch.profiler import profile, record_function
 
-from .console import say
+from .collectives import gather
 from .files import cannot_write
-from .job import gather
+from .printing import say
 
 T = TypeVar("T")
 WARM_UP_STEPS, TRACED_STEPS = 5, 20

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from .collectives import gather
 from .errors import UsageError
-from .job import gather
 
 
 def elect_writer(out: Path, timeout: float) -> bool:

@@ -1,14 +1,17 @@
-"""The command-line conventions of every script."""
+"""How every script is started: its flags, its launcher, and one line for a mistake."""
 
 import argparse
 import io
 import math
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from .errors import fail
+from .errors import UsageError, fail
+from .errors import one_line_errors as one_line_errors
+from .settings import RULES
 
 SAMPLE_DATA = Path(__file__).resolve().parents[1] / "sample_data"
 
@@ -32,44 +35,81 @@ non_negative = number(float, lambda x: x >= 0, "a number, 0 or more")
 fraction = number(float, lambda x: 0 <= x < 1, "a number from 0 up to, but not including, 1")
 
 
-class Formatter(argparse.RawDescriptionHelpFormatter):
-    def _get_help_string(self, action: argparse.Action) -> str:
-        silent = action.default is None or action.nargs == 0
-        return f"{action.help}" + ("" if silent else " (default: %(default)s)")
+class Formatter(argparse.RawDescriptionHelpFormatter, argparse.ArgumentDefaultsHelpFormatter):
+    """Keeps the lines of a script's docstring, and shows defaults."""
 
 
 class Parser(argparse.ArgumentParser):
-    """Takes `--a_flag` and `--a-flag` alike, shows defaults, and reports a mistake in one line."""
+    """Takes `--a_flag` and `--a-flag` alike, shows defaults, and reports a mistake in one line.
+
+    A resume refuses a change in any setting, unless it is declared with `may_change` or `per_node`.
+    """
 
     def __init__(self, description: str | None) -> None:
+        self.rules: dict[str, list[str]] = {"may_change": [], "per_node": [], "positional": []}
+        self.rates: dict[str, float] = {}
         super().__init__(description=description, formatter_class=Formatter, allow_abbrev=False)
 
     def add_argument(self, *names: Any, **options: Any) -> argparse.Action:
-        dashed = [name.replace("_", "-") for name in names if name.startswith("--") and "_" in name]
-        return super().add_argument(*names, *dashed, **options)
+        flags = [name[2:] for name in names if name.startswith("--")]
+        spellings = [f"--{flag.replace(*swap)}" for flag in flags for swap in (("_", "-"), ("-", "_"))]
+        action = super().add_argument(*dict.fromkeys([*names, *spellings]), **options)
+        if not action.option_strings:
+            self.rules["positional"].append(action.dest)
+        shown = action.help and argparse.SUPPRESS not in (action.help, action.default)
+        if shown and (action.default is None or action.nargs == 0):
+            action.help = f"{action.help}%(default).0s"  # Spares the reader "(default: None)".
+        return action
 
     def error(self, message: str) -> NoReturn:
         fail(f"{message}. See --help.", status=2)
 
+    def may_change(self, *names: str) -> None:
+        """A resume may give these settings new values. Declare only those that loading a snapshot keeps."""
+        self.rules["may_change"] += names
+
+    def per_node(self, *names: str) -> None:
+        """These may change too, and may differ between the nodes of a job, as a path may."""
+        self.rules["per_node"] += names
+
     def add_device(self) -> None:
         self.add_argument("--device", default="auto", help="auto, cpu, or a type of accelerator")
+        self.per_node("device")
 
     def add_timeout(self, seconds: float = 300) -> None:
         self.add_argument("--timeout", type=positive, default=seconds, help="most seconds to wait for a peer")
+        self.per_node("timeout")
 
-    def add_training(self, batch_size: int, dropout: float, rates: dict[str, float]) -> None:
-        """Add what every training script takes. `rates` gives each optimizer's --lr, the default first."""
+    def add_workers(self, workers: int = 0) -> None:
+        self.add_argument(
+            "--workers", type=whole, default=workers, help="processes that load data for each rank"
+        )
+        self.per_node("workers")
+
+    def add_run(self, batch_size: int = 32) -> None:
+        """Add what every training script takes, whatever it trains."""
         out = Path("runs") / Path(sys.argv[0]).stem
-        usual = ", ".join(f"{rate} for {name}" for name, rate in rates.items())
         self.add_argument("--out", type=Path, default=out, help="directory for the results")
         self.add_argument("--batch_size", type=count, default=batch_size, help="samples for each process")
-        self.add_argument("--optimizer", choices=rates, default=next(iter(rates)), help="update rule")
-        self.add_argument("--lr", type=positive, help=f"learning rate (default: {usual})")
-        self.add_argument("--dropout", type=fraction, default=dropout, help="share of units to drop")
         self.add_argument("--seed", type=whole, default=0, help="fixes weights, data order and dropout")
         self.add_argument("--tensorboard", action="store_true", help="also log to OUT/tensorboard")
         self.add_device()
-        self.set_defaults(rates=rates)
+        self.may_change("batch_size")
+        self.per_node("out", "tensorboard")
+
+    def add_optimizer(self, rates: dict[str, float]) -> None:
+        """Add --optimizer and --lr. `rates` gives each optimizer's usual rate, the default one first."""
+        self.rates, usual = rates, ", ".join(f"{rate} for {name}" for name, rate in rates.items())
+        self.add_argument("--optimizer", choices=rates, default=next(iter(rates)), help="update rule")
+        self.add_argument("--lr", type=positive, help=f"learning rate (default: {usual})")
+        self.may_change("lr")
+
+    def add_training(self, batch_size: int, dropout: float, rates: dict[str, float]) -> None:
+        """For a script that has its job built in: `add_run`, `add_optimizer` and --dropout."""
+        self.add_run(batch_size)
+        self.add_optimizer(rates)
+        self.add_argument("--dropout", type=fraction, default=dropout, help="share of units to drop")
+        self.may_change("dropout")
 
     def parse(self) -> argparse.Namespace:
         if isinstance(sys.stdout, io.TextIOWrapper):  # The locale may lack the letters of a label or a path.
@@ -77,6 +117,24 @@ class Parser(argparse.ArgumentParser):
         if {"-h", "--help"} & set(sys.argv[1:]):
             self.parse_known_args()  # Intermixed parsing hides the positionals' defaults from the help.
         args = self.parse_intermixed_args()
-        if rates := vars(args).pop("rates", None):
-            args.lr = args.lr or rates[args.optimizer]
+        unset = [name for name, value in vars(args).items() if str(value) == str(self.get_default(name))]
+        if self.rates:
+            args.lr = args.lr or self.rates[args.optimizer]
+        setattr(args, RULES, self.rules | {"unset": unset})
         return args
+
+
+def torchrun_layout() -> tuple[int, int]:
+    """This process's local rank, and the number of processes on its node."""
+    if not {"RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR"} <= set(os.environ):
+        raise UsageError(
+            "this script needs torchrun to start its processes. "
+            "Put `torchrun --standalone --nproc-per-node 2` in place of `python`."
+        )
+    return int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
+
+
+def refuse_copies(fix: str) -> None:
+    """For scripts that torchrun must not start more than once."""
+    if (copies := int(os.environ.get("WORLD_SIZE", 1))) > 1:
+        raise UsageError(f"torchrun started {copies} copies of this script, each a whole job. {fix}")

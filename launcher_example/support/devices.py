@@ -1,13 +1,11 @@
 """Choose the device that a process computes on."""
 
-import contextlib
-import os
-
 import torch
 import torch.distributed as dist
 
-from .console import say
 from .errors import UsageError
+from .printing import say
+from .process import set_batch_scheduler, set_thread_count
 
 CPU = torch.device("cpu")
 
@@ -76,12 +74,13 @@ def default_processes(name: str = "auto") -> int:
     return torch.accelerator.device_count() if usable else 2
 
 
+def announce(device: torch.device | str, global_batch: int) -> None:
+    backend, world_size = (dist.get_backend(), dist.get_world_size()) if dist.is_initialized() else ("none", 1)
+    say(f"device {device} | backend {backend} | world size {world_size} | global batch {global_batch}")
+
+
 def share_cores(processes: int) -> None:
-    """Keep a node's processes and threads from fighting over its cores. Call it before making a group."""
-    if "OMP_NUM_THREADS" not in os.environ:  # Or every process would start a thread for each core.
-        torch.set_num_threads(max(1, torch.get_num_threads() // processes))
-    # By default, Linux lets a network thread that wakes take the core from the thread that it needs next.
-    # With every core computing, that makes an all-reduce several times slower. New threads inherit this.
-    if accelerator() is None and hasattr(os, "SCHED_BATCH") and os.sched_getscheduler(0) == os.SCHED_OTHER:
-        with contextlib.suppress(OSError):
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    """For scripts from an earlier release. Now part of `tune_process_for_cpu`."""
+    set_thread_count(processes)
+    if accelerator() is None:
+        set_batch_scheduler()

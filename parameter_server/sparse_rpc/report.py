@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from support.files import write_atomically
-from support.results import require_finite
+from support.run_directory import require_finite
 
 from .metrics import Metrics, summarise, table
 from .trainers import DdpTrainer

@@ -3,22 +3,26 @@
 from argparse import Namespace
 from pathlib import Path
 
-from .cli import SAMPLE_DATA, Parser, count, whole
+from .cli import SAMPLE_DATA, Parser, count
 from .downloads import DOWNLOADS, download
 from .errors import UsageError
 from .idx import find_idx, load_idx
 from .image_data import ImageData
 from .models import MODELS
 
+DATA_HELP = f"a directory of IDX files or of class folders, or {', '.join(DOWNLOADS)} (default: the sample)"
+
 
 def add_image_arguments(parser: Parser) -> None:
-    forms = f"a directory of IDX files or of class folders, or one of {', '.join(DOWNLOADS)}"
-    parser.add_argument("--data", help=f"{forms} (default: the sample of Fashion-MNIST)")
+    """For a script that has the image job built in, where the lessons have task.py."""
+    parser.add_argument("--data", help=DATA_HELP)
     parser.add_argument("--image_size", type=count, help="side for folder images (default: theirs, up to 64)")
-    parser.add_argument("--workers", type=whole, default=2, help="processes that decode images for each rank")
     parser.add_argument("--model", choices=MODELS, default="cnn", help="network")
-    parser.add_argument("--schedule", choices=["constant", "onecycle"], default="constant", help="of the lr")
+    parser.add_argument("--schedule", choices=["constant", "onecycle"], default="constant", help="of the rate")
+    parser.add_workers(2)
     parser.add_training(batch_size=32, dropout=0.25, rates={"adam": 0.002, "sgd": 0.05})
+    parser.per_node("data", "image_size")  # What they lead to is compared.
+    parser.may_change("schedule")
 
 
 def load_data(args: Namespace) -> ImageData:

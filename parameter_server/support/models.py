@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import nn
 
+from .progress import one_cycle
+
 
 def mlp(shape: Sequence[int], classes: int, dropout: float) -> nn.Module:
     return nn.Sequential(
@@ -60,13 +62,8 @@ def build_optimizer(args: Namespace, parameters: Iterable[torch.Tensor]) -> torc
 
 
 def set_learning_rate(optimizer: torch.optim.Optimizer, args: Namespace, done: float) -> None:
-    """Set the rate for a job that is `done` (0 to 1) of the way through.
-
-    PyTorch's schedulers count steps towards a fixed total. This has no state to save, and stays
-    right when a resume changes the number of epochs or the size of a step.
-    """
-    scale = 1.0
-    if args.schedule == "onecycle":
-        scale = 0.04 + 0.96 * done / 0.25 if done < 0.25 else math.cos(math.pi / 2 * (done - 0.25) / 0.75) ** 2
-    for group in optimizer.param_groups:
-        group["lr"] = args.lr * scale
+    """Follow --lr and --schedule, in a job that is `done` (0 to 1). Groups keep the ratios of their rates."""
+    groups, scale = optimizer.param_groups, one_cycle(done) if args.schedule == "onecycle" else 1.0
+    several = len({group["lr"] for group in groups}) > 1
+    for group in groups:
+        group["lr"] = args.lr * scale * group.setdefault("lr_ratio", group["lr"] / args.lr if several else 1)

@@ -3,9 +3,9 @@
 import torch
 from torch import nn
 
-from .console import say
 from .devices import CPU, device_type
 from .errors import UsageError
+from .printing import say
 
 
 def server_devices(name: str, wanted: int | None) -> list[torch.device]:

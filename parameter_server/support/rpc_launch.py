@@ -12,8 +12,9 @@ from torch.distributed import rpc
 
 from .cli import Parser, count, number, whole
 from .errors import UsageError
-from .job import follow_launcher, never_arrived, wait_until
 from .network import is_loopback
+from .process import exit_with_parent
+from .rendezvous import never_arrived, wait_until
 
 PARENT = "STARTED_BY_PID"
 _stores: list[dist.TCPStore] = []  # A store serves for as long as it is referenced.
@@ -25,6 +26,7 @@ def add_by_hand_arguments(parser: Parser, world_size: int = 3) -> None:
     parser.add_argument("--rank", type=whole, help="start only this process; rank 0 is the server")
     parser.add_argument("--master_addr", default="127.0.0.1", help="with --rank: the address of rank 0")
     parser.add_argument("--master_port", type=port, default=29500, help="with --rank: a free port on rank 0")
+    parser.per_node("world_size", "rank", "master_addr", "master_port")
 
 
 def launch(args: Namespace, world_size: int) -> tuple[int, int]:
@@ -39,7 +41,7 @@ def launch(args: Namespace, world_size: int) -> tuple[int, int]:
         if by_hand:
             raise UsageError("torchrun gives out the ranks. Leave out --rank, or start with python.")
         if PARENT in os.environ:
-            follow_launcher()
+            exit_with_parent()
     elif by_hand:
         join_by_hand(args.rank, world_size, args.master_addr, args.master_port, args.timeout)
     else:

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from .image_data import ImageData
 from .loading import load_batches
+from .printing import Percent
 
 
 @torch.no_grad()
@@ -23,4 +24,4 @@ def score(model: torch.nn.Module, data: ImageData, samples: torch.Tensor, args: 
 
 def as_scores(totals: torch.Tensor) -> dict[str, float]:
     loss_sum, correct, seen = totals.tolist()
-    return {"test_loss": loss_sum / seen, "test_accuracy": correct / seen, "test_count": int(seen)}
+    return {"test_loss": loss_sum / seen, "test_accuracy": Percent(correct / seen), "test_count": int(seen)}

@@ -4,6 +4,7 @@ import functools
 import multiprocessing
 import os
 import re
+import select
 import signal
 import sys
 import threading
@@ -13,17 +14,31 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn, ParamSpec, TypeVar
 
+import torch.distributed as dist
 import torch.multiprocessing as mp
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# Gloo and RPC raise plain RuntimeErrors, so only the text tells a lost peer from a bug.
+# Gloo and RPC raise plain RuntimeErrors, so only the text tells that they did, and what they mean.
+TRANSPORT = re.compile(r"gloo/|tensorpipe/|pair closure|connectFullMesh|RPC ran for more than set timeout")
 TIMED_OUT = re.compile(r"Timed out (waiting|after)|wait timeout|socket has timed out|more than set timeout")
 DISCONNECTED = re.compile(
     r"Connection (closed|reset|refused|was likely closed)|Broken pipe|connectFullMesh|pair closure"
     r"|Socket (closed|unexpectedly closed)|Failed to recv|(?i:eof).* \(this error|ECONN|EPIPE"
 )
+# What DDP says of a model that it cannot train as it is, and what to do about it.
+DDP_LIMITS = {
+    "Expected to have finished reduction in the prior iteration": (
+        "some parameters got no gradient, which DDP must be told to expect. Give --find_unused_parameters, "
+        "or set requires_grad_(False) on those that are never used."
+    ),
+    "Expected to mark a variable ready only once": (
+        "DDP got two gradients for one parameter. Give activation checkpointing use_reentrant=False, "
+        "and use parameters only inside the model's forward()."
+    ),
+    "SyncBatchNorm layers only work with GPU modules": "SyncBatchNorm needs an accelerator. Leave it out here.",
+}
 _failing = threading.Lock()
 
 
@@ -63,8 +78,10 @@ def fail(message: str, status: int = 1, secondary: bool = False) -> NoReturn:
 
 def lost_peer(error: BaseException) -> str | None:
     """If the error means that a peer is gone, say what this process was waiting for."""
-    if not isinstance(error, RuntimeError):
-        return None
+    if not (
+        isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and TRANSPORT.search(str(error)))
+    ):
+        return None  # The user's own code may well say "Connection refused" too.
     folder = Path(__file__).resolve().parents[1]
     frames = traceback.extract_tb(error.__traceback__)
     ours = [f for f in frames if Path(f.filename).resolve().parent in (folder, folder / "support")]
@@ -80,6 +97,13 @@ def lost_peer(error: BaseException) -> str | None:
     return None
 
 
+def stdout_is_closed() -> bool:
+    if not hasattr(select, "poll"):
+        return False
+    (watch := select.poll()).register(1, select.POLLERR)
+    return bool(watch.poll(0))
+
+
 def one_line_errors(function: Callable[P, T]) -> Callable[P, T]:
     """Decorate a process's entry point, so that every failure ends it with a non-zero status."""
 
@@ -91,15 +115,18 @@ def one_line_errors(function: Callable[P, T]) -> Callable[P, T]:
             fail(str(error))
         except KeyboardInterrupt:
             exit_now(130)
-        except BrokenPipeError:  # Whoever read our output, such as `head`, has had enough.
-            os._exit(141)
         except mp.ProcessExitedException as error:
             if error.signal_name:
                 fail(f"rank {error.error_index} was ended by {error.signal_name}. Run the command again.")
             exit_now(error.exit_code)  # The worker has said why.
         except Exception as error:
+            if isinstance(error, BrokenPipeError) and stdout_is_closed():
+                os._exit(141)  # Whoever read our output, such as `head`, has had enough.
             if message := lost_peer(error):
                 fail(message, secondary=True)
+            for symptom, advice in DDP_LIMITS.items():
+                if symptom in str(error):
+                    fail(advice)
             traceback.print_exc()
             exit_now(1)
 

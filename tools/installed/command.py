@@ -37,7 +37,11 @@ def locate(name: str) -> Path:
     return Path(next(iter(spec.submodule_search_locations)))
 
 
-def copy(folder: Path, destination: Path) -> None:
+def copy(folder: Path, destination: Path, task: str | None = None) -> None:
+    tasks = sorted(path.stem for path in folder.glob("tasks/*.py"))
+    if task is not None and task not in tasks:
+        choice = f"Choose from {', '.join(tasks)}" if tasks else "Leave out --task: it has none"
+        fail(f"{folder.name} has no task {task!r}. {choice}.")
     if destination.resolve().is_relative_to(folder.resolve()):
         fail(f"{destination} is inside the example itself. Name a directory elsewhere.")
     try:
@@ -50,6 +54,8 @@ def copy(folder: Path, destination: Path) -> None:
         shutil.copytree(
             folder, destination, ignore=LEFTOVERS, copy_function=shutil.copyfile, dirs_exist_ok=True
         )
+        if task:
+            shutil.copyfile(destination / "tasks" / f"{task}.py", destination / "task.py")
         for script in destination.rglob("*.sh"):  # Not every installer keeps the run bits.
             if script.read_bytes().startswith(b"#!"):
                 script.chmod(script.stat().st_mode | 0o111)
@@ -73,6 +79,7 @@ def main() -> None:
     copier = commands.add_parser("copy", help="copy an example's folder to a new directory")
     copier.add_argument("folder")
     copier.add_argument("dest", type=Path)
+    copier.add_argument("--task", help="put this file of the folder's tasks/ in the place of task.py")
     runner = commands.add_parser("run", help="launch an example under torchrun; results go to ./runs")
     runner.add_argument("folder")
     runner.add_argument(
@@ -83,6 +90,6 @@ def main() -> None:
     if args.command == "list":
         print("\n".join(f"{name:21}{summary}" for name, summary in FOLDERS.items()))
     elif args.command == "copy":
-        copy(locate(args.folder), args.dest)
+        copy(locate(args.folder), args.dest, args.task)
     else:
         run(locate(args.folder), args.arguments)

@@ -1,0 +1,20 @@
+"""Lesson 3 with one change in its task: a user's ordinary Dataset, in place of the images held in memory."""
+
+from argparse import Namespace
+
+import multigpu_torchrun as lesson
+from common import CLASSES, SHAPE, ordinary_datasets
+
+import task
+from support.data import Data
+
+
+def load_data(args: Namespace) -> Data:
+    return Data(*ordinary_datasets(args), facts={"shape": SHAPE, "classes": list(range(CLASSES))})
+
+
+if __name__ == "__main__":
+    parser = lesson.arguments()
+    parser.add_argument("--light", action="store_true")
+    task.load_data = load_data
+    lesson.main(parser.parse())

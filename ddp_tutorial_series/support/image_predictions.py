@@ -1,0 +1,72 @@
+"""Classify the image files and directories that a command line names."""
+
+import math
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import torch
+from PIL import Image, ImageDraw, ImageOps
+
+from .errors import UsageError
+from .image_files import as_seen, open_image
+from .predictions import class_lines
+
+BATCH_SIZE = 64
+TILE, CAPTION, COLUMNS = 112, 20, 8
+MOST_TILES = 4000  # A JPEG can be no taller.
+
+
+def find_images(inputs: Sequence[str]) -> list[Path]:
+    found = []
+    for path in map(Path, inputs):
+        if not path.is_dir():
+            found.append(path)
+            continue
+        from .image_folders import is_image  # Imports torchvision, which takes seconds.
+
+        if not (
+            inside := sorted(file for file in path.rglob("*") if is_image(path, file) and not file.is_dir())
+        ):
+            raise UsageError(f"there are no images in {path}. Give image files, or a directory that has some.")
+        found += inside
+    return found
+
+
+def classify_images(
+    model: torch.nn.Module,
+    read: Callable[[Path], torch.Tensor],
+    classes: Sequence[str],
+    inputs: Sequence[str],
+    args: Namespace,
+) -> Iterator[str]:
+    """A line for each image. If a directory was named, each starts with the image's path and a tab."""
+    paths, device, names = find_images(inputs), next(model.parameters()).device, []
+    if args.picture and args.picture.resolve() in [path.resolve() for path in paths]:
+        raise UsageError(f"--picture {args.picture} is one of the images. Give it another name.")
+    if args.picture and len(paths) > MOST_TILES:
+        raise UsageError(f"--picture can show {MOST_TILES} images, not {len(paths)}. Name fewer.")
+    with_paths = not args.probabilities and any(Path(name).is_dir() for name in inputs)
+    for start in range(0, len(paths), BATCH_SIZE):
+        batch = paths[start : start + BATCH_SIZE]
+        logits = model(torch.stack([read(path) for path in batch]).to(device))
+        names += [classes[number] for number in logits.argmax(dim=1).tolist()]
+        lines = class_lines(logits, classes, list(map(str, batch)), args.probabilities)
+        yield from (f"{path}\t{line}" if with_paths else line for path, line in zip(batch, lines, strict=True))
+    if args.picture:
+        save_picture(paths, names, args.picture)
+
+
+def save_picture(paths: list[Path], names: list[str], picture: Path) -> None:
+    columns = min(COLUMNS, len(paths))
+    sheet = Image.new("RGB", (columns * TILE, math.ceil(len(paths) / columns) * (TILE + CAPTION)), "white")
+    for i, (path, name) in enumerate(zip(paths, names, strict=True)):
+        left, top = i % columns * TILE, i // columns * (TILE + CAPTION)
+        with open_image(path) as image:
+            tile = ImageOps.pad(as_seen(image).convert("RGB"), (TILE - 4, TILE - 4), color="white")
+        sheet.paste(tile, (left + 2, top + 2))
+        ImageDraw.Draw(sheet).text((left + 4, top + TILE), name, fill="black", font_size=13)
+    try:
+        sheet.save(picture)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot write {picture} ({error}). Give --picture a name like out.png.") from error

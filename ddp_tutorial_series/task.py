@@ -1,0 +1,92 @@
+"""The job that the lessons train: its data, model, loss and scores. This is the file to edit.
+
+It classifies images. Nothing in it is distributed, so try it with single_gpu.py and then run it
+unchanged on a cluster. tasks/ has three more, each of which can take its place.
+"""
+
+from argparse import Namespace
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from support import images
+from support.cli import Parser, count, fraction
+from support.data import Data
+from support.image_files import read_image
+from support.image_predictions import classify_images
+from support.models import MODELS
+from support.printing import Percent
+from support.progress import one_cycle
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_argument("--data", help=images.DATA_HELP)
+    parser.add_argument("--image_size", type=count, help="side for folder images (default: theirs, up to 64)")
+    parser.add_argument("--model", choices=MODELS, default="cnn", help="network")
+    parser.add_argument("--dropout", type=fraction, default=0.25, help="share of units to drop")
+    parser.add_argument("--schedule", choices=["constant", "onecycle"], default="constant", help="of the rate")
+    parser.add_optimizer({"adam": 0.002, "sgd": 0.05})
+    parser.set_defaults(workers=2)  # For decoding files. With samples that are quick to fetch, 0 is faster.
+    # A resume refuses a change in any flag that is not listed here.
+    parser.may_change("dropout", "schedule")
+    parser.per_node("data", "image_size")  # The data itself is compared, so it may move.
+
+
+def load_data(args: Namespace) -> Data:
+    found = images.load_data(args)
+    return Data(found.train, found.test, facts=found.facts)
+
+
+def build_model(args: Namespace, facts: dict[str, Any]) -> nn.Module:
+    """Prediction calls this too, with the settings and facts from run.json."""
+    model = MODELS[args.model](facts["shape"], len(facts["classes"]), args.dropout)
+    # Convolutions and pooling are much faster with each pixel's channels side by side.
+    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def build_optimizer(args: Namespace, model: nn.Module) -> torch.optim.Optimizer:
+    if args.optimizer == "sgd":
+        return torch.optim.SGD(model.parameters(), lr=args.lr, fused=True)
+    return torch.optim.Adam(model.parameters(), lr=args.lr, fused=True)
+
+
+def schedule(args: Namespace, done: float) -> float:
+    """A factor on each group's starting rate, for a job that is `done` (0 to 1) of the way through."""
+    return one_cycle(done) if args.schedule == "onecycle" else 1.0
+
+
+def losses(model: nn.Module, batch: Any) -> torch.Tensor:
+    """One loss for each sample. The lesson takes the mean, because only it knows how many there are in all."""
+    pixels, labels = batch
+    return F.cross_entropy(model(pixels), labels, reduction="none")
+
+
+def totals(model: nn.Module, batch: Any) -> dict[str, torch.Tensor]:
+    """Sums over a held-out batch. They get added up over batches and ranks, which a mean could not be."""
+    pixels, labels = batch
+    logits = model(pixels)
+    return {
+        "loss": F.cross_entropy(logits, labels, reduction="sum"),
+        "correct": (logits.argmax(dim=1) == labels).sum(),
+    }
+
+
+def scores(totals: dict[str, torch.Tensor], count: int) -> dict[str, float]:
+    """What goes into metrics.jsonl, from the totals of all `count` held-out samples."""
+    return {
+        "test_loss": totals["loss"].item() / count,
+        "test_accuracy": Percent(totals["correct"].item() / count),
+    }
+
+
+def add_prediction_arguments(parser: Parser) -> None:
+    parser.add_argument("--picture", type=Path, help="also draw the images and their classes in this file")
+
+
+def predict(model: nn.Module, args: Namespace, facts: dict[str, Any], inputs: list[str]) -> Iterable[str]:
+    """The lines that predict.py prints. Here, `inputs` are image files and directories."""
+    return classify_images(model, lambda path: read_image(path, facts["shape"]), facts["classes"], inputs, args)
