@@ -65,12 +65,13 @@ class Plan:
         return Comparison(f"Lesson 3, `{model}`", runs, targets | more, most_rounds=3)
 
     def own_dataset(self, kind: str, share: float, *more: Any) -> Comparison:
+        by_hand = ("peers/usual.py", "mlp", share, "--tuned", *more)
         runs = {
             "lesson 3": self.series("peers/own_dataset.py", "mlp", share, "--workers", 0, *more),
-            "hand-written loop": self.series("peers/usual.py", "mlp", share, *more),
-            "tuned hand-written loop": self.series("peers/usual.py", "mlp", share, "--tuned", *more),
+            "hand-written loop": self.series(*by_hand),
+            "the same with our CPU settings": self.series(*by_hand, "--cpu_settings"),
         }
-        return Comparison(f"Lesson 3, `mlp`, {kind}", runs, dict.fromkeys(list(runs)[1:], 0.97))
+        return Comparison(f"Lesson 3, `mlp`, {kind}", runs, {"hand-written loop": 0.97})
 
     def lesson4(self, model: str, share: float) -> Comparison:
         runs = {

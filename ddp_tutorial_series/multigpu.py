@@ -99,7 +99,7 @@ def main(rank: int, world_size: int, directory: str, args: Namespace) -> None:
     device_ids, unused = None if device.type == "cpu" else [device.index], args.find_unused_parameters
     model = DDP(module, device_ids=device_ids, gradient_as_bucket_view=True, find_unused_parameters=unused)
     optimizer = task.build_optimizer(args, module)
-    seed_from(device, args.seed, rank)  # Or every rank would drop the same units.
+    torch.manual_seed(args.seed + rank)  # Or every rank would drop the same units.
     progress = Progress()
 
     while progress.epochs_run < args.total_epochs:

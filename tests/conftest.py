@@ -4,7 +4,7 @@ import pytest
 
 from harness.hosts import two_hosts
 from harness.images import write_idx
-from harness.jobs import ROOT, Launcher
+from harness.jobs import ROOT, Launcher, first_lines
 
 pytest.register_assert_rewrite("harness.results")
 
@@ -37,21 +37,15 @@ def small(tmp_path_factory):
     return write_idx(tmp_path_factory.mktemp("small"), 607, 101)
 
 
-def first_lines(source, lines, factory):
-    path = factory.mktemp("small") / source.name
-    path.write_text("".join(source.read_text().splitlines(keepends=True)[:lines]))
-    return path
-
-
 @pytest.fixture(scope="session")
 def small_text(tmp_path_factory):
-    return first_lines(ROOT / "rnn_rpc/sample_data/sentences.txt", 200, tmp_path_factory)
+    return first_lines(ROOT / "rnn_rpc/sample_data/sentences.txt", 200, tmp_path_factory.mktemp("small"))
 
 
 @pytest.fixture(scope="session")
 def small_table(tmp_path_factory):
     """A header and 757 rows: 151 to hold out, and 25 steps of 24 with a tail."""
-    return first_lines(ROOT / "ddp_rpc/sample_data/topics.csv", 758, tmp_path_factory)
+    return first_lines(ROOT / "ddp_rpc/sample_data/topics.csv", 758, tmp_path_factory.mktemp("small"))
 
 
 @pytest.hookimpl(wrapper=True)

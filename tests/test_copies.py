@@ -21,13 +21,22 @@ def test_a_folder_has_just_the_support_files_it_uses_with_the_same_bytes(folder)
     assert (ROOT / folder / "requirements.txt").read_text() == (ROOT / "requirements.txt").read_text()
 
 
-def test_the_image_sample_is_the_same_in_both_folders():
-    assert files(SERIES / "sample_data") == files(ROOT / "parameter_server/sample_data")
+@pytest.mark.parametrize(("source", "copy"), sync_support.SAMPLES.items())
+def test_a_sample_is_the_same_in_both_its_folders(source, copy):
+    assert files(ROOT / source) == files(ROOT / copy)
 
 
-@pytest.mark.parametrize(("folder", "most"), [(SERIES.name, 3e6), ("rnn_rpc", 5e5), ("ddp_rpc", 1e6)])
+@pytest.mark.parametrize(
+    ("folder", "most"),
+    [
+        (f"{SERIES.name}/sample_data", 3e6),
+        (f"{SERIES.name}/tasks/sample_arrays", 2e5),
+        ("rnn_rpc/sample_data", 5e5),
+        ("ddp_rpc/sample_data", 1e6),
+    ],
+)
 def test_samples_are_small_and_carry_their_licence(folder, most):
-    sample = files(ROOT / folder / "sample_data")
+    sample = files(ROOT / folder)
     assert sum(map(len, sample.values())) <= most and {"LICENSE", "README.md"} < sample.keys()
 
 

@@ -1,11 +1,10 @@
-"""The forms that --data takes, and a user's own Dataset and model."""
+"""The forms that --data takes."""
 
 import functools
 import hashlib
 import http.server
 import json
 import pickle
-import re
 import shutil
 import tarfile
 import threading
@@ -20,8 +19,8 @@ from ddp_tutorial_series.support.errors import UsageError
 from ddp_tutorial_series.support.image_files import read_image
 from ddp_tutorial_series.support.images import load_data
 from harness.images import sample, write_folders, write_idx
-from harness.jobs import LESSON_1, LESSON_3, LESSON_4, SERIES
-from harness.results import assert_same_run, metrics, weights
+from harness.jobs import LESSON_1, LESSON_3, SERIES
+from harness.results import metrics, weights
 
 
 def load(path):
@@ -130,27 +129,3 @@ def test_a_node_downloads_once(name, files, channels, mirror, launch, tmp_path):
 def test_a_failed_download(mirror, launch, tmp_path):
     (tmp_path / "mirror/train-images-idx3-ubyte.gz").unlink()
     launch.python(LESSON_1, "--data", "mnist", **mirror[1]).refuses("cannot download mnist")
-
-
-def test_the_readme_recipe_for_ones_own_dataset_and_model(launch, tmp_path):
-    """It has batch normalisation and random augmentation, and must still resume to the same bits."""
-    recipe = re.search(r"```python\n(.*?)```", (SERIES / "README.md").read_text(), re.DOTALL)[1]
-    definitions, changes = recipe.split("# In main():\n")
-    source = LESSON_4.read_text().replace("def ddp_setup", definitions + "def ddp_setup")
-    for line in changes.splitlines():
-        source, replaced = re.subn(rf"(?m)^    {line.split()[0]} = .*", f"    {line}", source)
-        assert replaced == 1
-    script = shutil.copytree(SERIES, tmp_path / "copy") / LESSON_4.name
-    script.write_text(source)
-
-    launch.torchrun(2, script, 2, "--out", "unbroken").succeeds()
-    stop = {"do": ["pause"], "step": 5}
-    job = launch.torchrun(2, script, 2, "--out", "out", fault=stop)
-    job.wait_for("fault")
-    job.signal_workers("SIGTERM")  # Loader workers too, as Slurm does.
-    (tmp_path / "go").touch()
-    assert "saved at step 6" in job.fails().stdout
-    launch.torchrun(2, script, 2, "--out", "out").succeeds()
-    assert_same_run(tmp_path / "out", tmp_path / "unbroken")
-    assert metrics(tmp_path / "out")[-1]["test_accuracy"] > 0.9
-    assert any("running_mean" in name for name in weights(tmp_path / "out"))

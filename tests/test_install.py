@@ -71,7 +71,16 @@ def test_list_copy_and_run(kind, clone, wheel, small, small_text, launch, tmp_pa
     for folder in FOLDERS:
         launch.command(command, "copy", folder, f"my copies/{folder}", **no_torch).succeeds()
         assert files(tmp_path / "my copies" / folder) == files(clone / folder)
+    series = "ddp_tutorial_series"
+    launch.command(command, "copy", series, "regression", "--task", "regression", **no_torch).succeeds()
+    assert (tmp_path / "regression/task.py").read_bytes() == (
+        clone / series / "tasks/regression.py"
+    ).read_bytes()
     before = files(tmp_path / "my copies")
+    launch.command(command, "copy", series, "my copies/new", "--task", "x").refuses(
+        "finetune, regression, text"
+    )
+    launch.command(command, "copy", "rnn_rpc", "my copies/new", "--task", "text").refuses("Leave out --task")
     launch.command(command, "copy", "ddp_rpc", "my copies/rnn_rpc").refuses("exists already")
     launch.command(command, "copy", "nonsense", "new").refuses("no example 'nonsense'")
     launch.command(command, "run", "rnn_rpc", "nonsense.py").refuses("has no nonsense.py")

@@ -47,6 +47,23 @@ def test_the_main_job_learns_and_writes_its_results(default_run):
     assert json.loads((out / "run.json").read_text())["classes"][9] == "Ankle boot"
 
 
+def test_predict_takes_a_directory_and_gives_probabilities(default_run, launch, tmp_path):
+    predict = [
+        SERIES / "predict.py",
+        default_run[1],
+        shutil.copytree(SERIES / "sample_data/images", tmp_path / "a/b").parent,
+    ]
+    (tmp_path / "a/notes.txt").touch()
+    expected = {f"{tmp_path}/a/b/{name.lower()}.png": name for name in ("Bag", "Sneaker", "Trouser")}
+    assert dict(line.split("\t") for line in launch.python(*predict).succeeds().stdout.splitlines()) == expected
+    rows = list(map(json.loads, launch.python(*predict, "--probabilities").succeeds().stdout.splitlines()))
+    assert {row["input"]: row["label"] for row in rows} == expected
+    for row in rows:
+        assert len(shares := row["probabilities"]) == 10 and max(shares, key=shares.get) == row["label"]
+        assert sum(shares.values()) == pytest.approx(1, abs=1e-4)
+    launch.python(*predict[:2], default_run[1]).refuses("no images in")
+
+
 def test_predict_names_each_image_and_draws_them(default_run, launch, tmp_path):
     images = [SERIES / f"sample_data/images/{name}.png" for name in ("trouser", "bag", "sneaker")]
     job = launch.python(SERIES / "predict.py", default_run[1], *images, "--picture", "p.png").succeeds()

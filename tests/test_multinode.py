@@ -52,6 +52,24 @@ def test_a_signal_loses_no_step(lesson, signals, rank, step, unbroken, words, la
     assert_same_run(tmp_path / "out", unbroken)
 
 
+def test_one_rank_stops_too(words, launch):
+    job = launch.torchrun(1, LESSON_4, *words, fault={"do": ["SIGTERM"], "step": 7}).fails()
+    assert "Stopped by SIGTERM and saved at step 8." in job.stdout
+
+
+def test_the_vote_is_silent_until_needed_and_outlasts_the_timeout(words, launch):
+    code = """
+import os, time, torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_post_hook
+register_optimizer_step_post_hook(lambda *_: time.sleep(0.2))
+real = dist.all_reduce
+dist.all_reduce = lambda *a, **k: (os.write(1, b"all-reduce\\n"), real(*a, **k))[1]
+"""
+    fault = {"do": ["SIGTERM"], "rank": 1, "step": 30}
+    job = launch.torchrun(2, LESSON_4, *words, "--timeout", 4, patch={"code": code}, fault=fault).fails()
+    assert "saved at step 31." in job.stdout and job.stdout.count("all-reduce") == 2
+
+
 def test_a_signal_to_torchrun_reaches_the_workers(words, launch, tmp_path):
     job = launch.torchrun(2, LESSON_4, 1000, *words[1:], cold=True)
     job.wait_for("epoch 1")

@@ -37,6 +37,6 @@ def test_it_opens_whole_and_trains_on(saved, launch, tmp_path):
 
 
 def test_the_current_format_has_a_fixture_for_each_job():
-    from support.snapshots import FORMAT
+    from support.snapshot_format import FORMAT
 
     assert {path.stem for path in FIXTURES.glob(f"format-{FORMAT}/*.pt")} == JOBS.keys()

@@ -20,6 +20,7 @@ from harness.jobs import (
     all_succeed,
 )
 from harness.results import assert_close, metrics
+from harness.tasks import NESTED, READY, own_task, ready_task
 
 PLAIN = ["--optimizer", "sgd", "--dropout", 0]
 # Each script's processes on two nodes, the ranks that compute on a device, and its arguments.
@@ -79,9 +80,11 @@ def expected_devices(layout, ranks):
 def test_no_script_is_left_out():
     scripts = {path for folder in jobs.FOLDERS for path in (jobs.ROOT / folder).glob("*.py")}
     predictors = {script.with_name(words[0]) for script, words in PREDICTORS.items()}
-    tested = {*SCRIPTS, *predictors, LESSON_1, LESSON_2, LAUNCHER, SPARSE}
+    tested = {*SCRIPTS, *predictors, LESSON_1, LESSON_2, jobs.ONE_FILE, LAUNCHER, SPARSE}
     assert {path for path in scripts if '"__main__"' in path.read_text()} == tested
-    assert not any(re.search("cuda|nccl", path.read_text(), re.I) for path in jobs.SERIES.glob("*.py"))
+    assert not any(
+        re.search("cuda|nccl(?!_SOCKET_IFNAME)", path.read_text(), re.I) for path in jobs.SERIES.glob("*.py")
+    )
 
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: f"{path.parent.name}/{path.name}")
@@ -122,6 +125,30 @@ def test_lessons_1_and_2_match_the_cpu(small, launch, tmp_path):
     ]
     for out in ("one", "two"):
         assert_close(tmp_path / out, tmp_path / "cpu", 1e-4)
+
+
+def test_one_file_matches_the_cpu(launch, tmp_path):
+    launch.torchrun(3, jobs.ONE_FILE, 1, "--out", "cpu").succeeds()
+    assert_set_up_in_order(on_two_nodes(launch, [1, 2], jobs.ONE_FILE, 1, "--out", "sim"), {0: 0, 1: 0, 2: 1})
+    assert_close(tmp_path / "sim", tmp_path / "cpu", 1e-5)
+
+
+@pytest.mark.parametrize("name", READY)
+def test_the_ready_tasks_match_the_cpu(name, launch, tmp_path):
+    folder, words = ready_task(name, tmp_path)
+    words = [2, folder / jobs.LESSON_5.name, 1, *words, *PLAIN, "--workers", 0]
+    launch.torchrun(*words, "--out", "cpu").succeeds()
+    launch.torchrun(*words, "--out", "sim", simulated={"devices": 2}).succeeds()
+    assert_close(tmp_path / "sim", tmp_path / "cpu", 1e-4)
+    predict = [folder / "predict.py", "cpu", *READY[name].inputs]
+    assert launch.python(*predict, simulated={"devices": 1}).succeeds().stdout
+
+
+def test_any_nest_of_tensors_reaches_the_device(launch, tmp_path):
+    lesson = own_task(tmp_path, NESTED) / LESSON_3.name
+    launch.torchrun(2, lesson, 1, "--out", "cpu").succeeds()
+    launch.torchrun(2, lesson, 1, "--out", "sim", simulated={"devices": 2}).succeeds()
+    assert_close(tmp_path / "sim", tmp_path / "cpu", 1e-5)
 
 
 def test_a_snapshot_moves_between_kinds_of_device(small, launch, tmp_path):
@@ -186,10 +213,10 @@ def test_layouts_that_do_not_fit(launch, fill):
 
 SET_DEVICE = re.search(r"    if device.type != .*\n.*set_device_index.*\n", LESSON_3.read_text())[0]
 MISTAKES = {
-    "dropped .to(device)": (LESSON_3, [("data.classes).to(device)", "data.classes)")], "module parameters"),
+    "dropped .to(device)": (LESSON_3, [("data.facts).to(device)", "data.facts)")], "module parameters"),
     "a total left on the CPU": (
         LESSON_3,
-        [("int64, device=device", "int64"), ("labels).sum()", "labels).sum().cpu()")],
+        [("torch.zeros((), device=device)", "torch.zeros(())"), ("loss.detach(),", "loss.detach().cpu(),")],
         "cpu tensor entered",
     ),
     "RANK for LOCAL_RANK": (

@@ -25,6 +25,7 @@ def start() -> tuple[Namespace, torch.device]:
     parser = Parser(None)
     parser.add_argument("total_epochs", type=count)
     parser.add_argument("--tuned", action="store_true")
+    parser.add_argument("--cpu_settings", action="store_true")
     parser.add_argument("--light", action="store_true")
     add_image_arguments(parser)
     parser.add_timeout()

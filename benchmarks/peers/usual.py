@@ -1,6 +1,6 @@
 """The usual recipe: per-sample transforms, DataLoader, DistributedSampler, and DDP and Adam as they come.
 
-With --tuned it has lesson 3's layout, optimizer and CPU settings, so that only the loop and loader differ.
+With --tuned it has lesson 3's model, optimizer and DDP options, and with --cpu_settings those of the process.
 """
 
 import torch
@@ -16,7 +16,7 @@ from support.process import tune_process_for_cpu
 
 def main() -> None:
     args, device = start()
-    if args.tuned:
+    if args.cpu_settings:
         tune_process_for_cpu(device)
     dist.init_process_group(dist.get_default_backend_for_device(device))
     train, test = ordinary_datasets(args)

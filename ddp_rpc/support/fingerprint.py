@@ -16,7 +16,7 @@ import torch
 
 from .loading import load_batches
 
-ITEMS = 64
+ITEMS, LARGE = 64, 256
 # For each part of an item, such as "[0]['label']", a summary of it in each sampled item.
 Parts = dict[str, list[Any]]
 
@@ -77,14 +77,17 @@ def summary(leaf: np.ndarray | str) -> Any:
     if leaf.dtype.kind in "biu" and not (leaf.dtype == np.uint8 and leaf.ndim > 1):  # JPEG decoders round.
         return zlib.crc32(leaf.astype("<i8").tobytes())
     numbers = np.nan_to_num(leaf.real.astype(np.float64).ravel(), nan=0, posinf=0, neginf=0)
-    direction = np.random.RandomState(0).uniform(-1, 1, len(numbers))
-    return [float((numbers * direction).sum()), float(np.sqrt(np.square(numbers).sum())), len(numbers)]
+    if len(numbers) < LARGE:
+        numbers = np.arcsinh(numbers)  # Or a column of large numbers would drown the others.
+    direction = np.random.RandomState(0).uniform(-0.5, 0.5, len(numbers))
+    projection = (numbers * (direction + np.copysign(0.5, direction))).sum()
+    return [float(projection), float(np.sqrt(np.square(numbers).sum())), len(numbers)]
 
 
 def tolerance(summaries: list[list[float]]) -> float:
     """0.1% of how much the items differ from each other, or 5% for parts as large as a picture."""
     projections, norms, sizes = zip(*summaries, strict=True)
-    return (0.05 if max(sizes) >= 256 else 0.001) * statistics.pstdev(projections) + 1e-5 * max(norms)
+    return (0.05 if max(sizes) >= LARGE else 0.001) * statistics.pstdev(projections) + 5e-6 * max(norms)
 
 
 def difference(saved: dict[str, Any], now: dict[str, Any]) -> str | None:

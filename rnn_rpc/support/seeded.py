@@ -1,8 +1,9 @@
 """Build batches from an ordinary Dataset, so that its random augmentation repeats."""
 
+import ctypes
 import random
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,23 +12,24 @@ from torch.utils.data import Dataset, default_collate
 from .errors import UsageError
 
 
-class Generator(NamedTuple):
-    seed: Callable[[int], Any]
-    state: Callable[[], Any]
-    restore: Callable[[Any], Any]
-    equal: Callable[[Any, Any], bool]
+def torch_state() -> bytes:
+    state = torch.default_generator.get_state()
+    return ctypes.string_at(state.data_ptr(), state.numel())
 
 
-GENERATORS = [
-    Generator(torch.default_generator.manual_seed, torch.get_rng_state, torch.set_rng_state, torch.equal),
-    Generator(random.seed, random.getstate, random.setstate, tuple.__eq__),
-    Generator(
-        np.random.seed,
-        np.random.get_state,
-        np.random.set_state,
-        lambda a, b: a[2:] == b[2:] and a[1].tobytes() == b[1].tobytes(),
-    ),
-]
+def numpy_state() -> Any:
+    bits = np.random.get_bit_generator()
+    if isinstance(bits, np.random.MT19937):  # Its 625 words, read in place: asking costs as much as 10 samples.
+        return ctypes.string_at(bits.ctypes.state_address, 625 * 4)
+    return bits.state
+
+
+# For the global generator of each library: how to seed it, and how to see whether it was drawn from.
+GENERATORS: dict[str, tuple[Callable[[int], Any], Callable[[], Any]]] = {
+    "torch": (torch.default_generator.manual_seed, torch_state),
+    "numpy": (np.random.seed, numpy_state),
+    "python": (random.seed, random.getstate),
+}
 
 
 class SampleBySample(Dataset):
@@ -40,22 +42,24 @@ class SampleBySample(Dataset):
 
     def __init__(self, dataset: Any, seed: int, epoch: int, collate: Callable | None = None) -> None:
         self.dataset, self.seed, self.epoch, self.collate = dataset, seed, epoch, collate or default_collate
-        self.in_use: list[int] = []
+        self.in_use: list[str] = []
 
     def __getitem__(self, indices: list[int]) -> Any:
-        before = [generator.state() for generator in GENERATORS]
+        unused = {name: state() for name, (_, state) in GENERATORS.items() if name not in self.in_use}
+        torch_before = unused.get("torch") or torch_state()
         try:
             while True:
                 batch = self.collate(self.samples(indices))
-                others = ((i, generator) for i, generator in enumerate(GENERATORS) if i not in self.in_use)
-                if not (drawn := [i for i, other in others if not other.equal(other.state(), before[i])]):
+                if not (drawn := [name for name, before in unused.items() if GENERATORS[name][1]() != before]):
                     return batch
-                self.in_use += drawn  # That batch drew unseeded numbers, so it is made again.
+                for name in drawn:  # That batch drew unseeded numbers, so it is made again.
+                    self.in_use.append(name)
+                    del unused[name]
         except UsageError as error:
             return error  # Raised in a worker, it would arrive wrapped in a traceback.
         finally:
-            for i in self.in_use:  # Dropout draws from these too.
-                GENERATORS[i].restore(before[i])
+            if "torch" in self.in_use:  # Dropout draws from it too.
+                torch.set_rng_state(torch.frombuffer(bytearray(torch_before), dtype=torch.uint8))
 
     def samples(self, numbers: list[int]) -> Any:
         dataset, length = self.dataset, len(self.dataset)  # A number past the length is a repeat: see shuffle.
@@ -64,7 +68,7 @@ class SampleBySample(Dataset):
             return fetch_all(indices) if fetch_all else [dataset[index] for index in indices]
         samples = []
         for number in numbers:
-            for i in self.in_use:
-                GENERATORS[i].seed(hash((self.seed, self.epoch, number)) % 2**32)
+            for name in self.in_use:
+                GENERATORS[name][0](hash((self.seed, self.epoch, number)) % 2**32)
             samples.append(dataset[number % length])
         return samples

@@ -18,6 +18,7 @@ SERIES = ROOT / "ddp_tutorial_series"
 LESSONS = [SERIES / f"{n}.py" for n in ("single_gpu", "multigpu", "multigpu_torchrun", "multinode")]
 LESSON_1, LESSON_2, LESSON_3, LESSON_4 = LESSONS
 LESSON_5 = SERIES / "multinode_tuned.py"
+ONE_FILE = SERIES / "one_file.py"
 LAUNCHER = ROOT / "launcher_example/example.py"
 RNN, HYBRID = ROOT / "rnn_rpc/main.py", ROOT / "ddp_rpc/main.py"
 HOSTED = ROOT / "parameter_server/rpc_parameter_server.py"
@@ -39,6 +40,11 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def first_lines(source, lines, directory):
+    (path := directory / source.name).write_text("".join(source.read_text().splitlines(keepends=True)[:lines]))
+    return path
 
 
 class Job:
