@@ -97,7 +97,9 @@ def difference(saved: dict[str, Any], now: dict[str, Any]) -> str | None:
     unrepeatable = [name for side in (saved, now) for name, values in side["parts"].items() if values is None]
     for name in sorted(saved["parts"].keys() | now["parts"].keys()):
         old, new = saved["parts"].get(name), now["parts"].get(name)
-        if name in unrepeatable or old == new or (unrepeatable and None in (old, new)):
+        # Where items are random, so may be which parts they have. Then only those that all have are compared.
+        in_all = old and new and len(old) == len(new) == min(ITEMS, now["length"])
+        if old == new or (unrepeatable and not in_all):
             continue
         if old and new and len(old) == len(new) and all(isinstance(value, list) for value in old + new):
             allowed = tolerance(old)
