@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: ./run_distributed_examples.sh [FOLDER,FOLDER] [--limit SECONDS]
+# Usage: ./run_distributed_examples.sh [FOLDER,FOLDER] [--limit SECONDS] [--no-warnings]
 # Runs every script of the named folders, or of all, under torchrun, and checks that each learned.
 set -euo pipefail
 # shellcheck source=tools/environment.sh

@@ -10,9 +10,10 @@ cd -- "$root"
 "$PYTHON" -m ruff check .
 "$PYTHON" -m ruff format --check .
 # A folder at a time, because each has its own `support` and several have a `main`.
-for folder in launcher_example ddp_tutorial_series rnn_rpc ddp_rpc parameter_server tools benchmarks; do
+for folder in launcher_example ddp_tutorial_series rnn_rpc ddp_rpc parameter_server benchmarks; do
   "$PYTHON" -m mypy "$folder"
 done
+"$PYTHON" -m mypy --explicit-package-bases tools
 programs=$("$PYTHON" -c 'import sysconfig; print(sysconfig.get_path("scripts"))')
 PATH=$programs:$PATH shellcheck --external-sources --source-path=SCRIPTDIR .ci/run ./*.sh ./*/*.sh ./*/*/*.sh
 exec "$PYTHON" -m pytest "$@"

@@ -12,6 +12,9 @@ from argparse import Namespace
 from datetime import timedelta
 from pathlib import Path
 
+from support import rpc_status  # noqa: F401 (first, to say what to install where PyTorch has no RPC)
+
+# isort: split
 import torch
 import torch.distributed as dist
 import torch.distributed.autograd as dist_autograd
@@ -89,18 +92,19 @@ def train(
 def evaluate(model: HybridModel, data: Split, trainers: dist.ProcessGroup) -> dict[str, float]:
     """Score every held-out row once. A label that training never saw is wrong, and adds no loss."""
     device = next(model.parameters()).device
-    totals = torch.zeros(3, dtype=torch.float64, device=device)
+    loss_sum, counts = torch.zeros((), device=device), torch.zeros(2, dtype=torch.int64, device=device)
     model.eval()
     for samples in torch.arange(len(data))[trainers.rank() :: trainers.size()].split(256):
         if len(samples):
             ids, offsets, labels = data.batch(samples)
             logits, labels = model(ids, offsets), labels.to(device)
-            totals[0] += F.cross_entropy(logits, labels, ignore_index=UNSEEN, reduction="sum")
-            totals[1] += (logits.argmax(dim=1) == labels).sum()
-            totals[2] += len(labels)
-    dist.all_reduce(totals, group=trainers)
-    loss_sum, correct, seen = totals.tolist()
-    return {"test_loss": loss_sum / seen, "test_accuracy": Percent(correct / seen), "test_count": int(seen)}
+            loss_sum += F.cross_entropy(logits, labels, ignore_index=UNSEEN, reduction="sum")
+            counts[0] += (logits.argmax(dim=1) == labels).sum()
+            counts[1] += len(labels)
+    dist.all_reduce(loss_sum, group=trainers)
+    dist.all_reduce(counts, group=trainers)
+    correct, seen = counts.tolist()
+    return {"test_loss": loss_sum.item() / seen, "test_accuracy": Percent(correct / seen), "test_count": seen}
 
 
 def build_part(trainers: int, device: torch.device, results: RunDirectory, args: Namespace) -> Progress:
@@ -164,7 +168,8 @@ def main(args: Namespace) -> None:
     device = role_device(args.device, ranks=range(args.trainers))
     rpc_setup(f"trainer{rank}" if is_trainer else f"server{rank - args.trainers}", device, timeout)
     # Every rank must call new_group, members or not.
-    trainers = dist.new_group(list(range(args.trainers)), timeout, dist.get_default_backend_for_device(device))
+    backend, bound = dist.get_default_backend_for_device(device), None if device.type == "cpu" else device
+    trainers = dist.new_group(list(range(args.trainers)), timeout, backend, device_id=bound)
     torch.sparse.check_sparse_tensor_invariants.disable()  # As by default. Saying so avoids a warning.
 
     with watching_peers(args.timeout) as everyone:

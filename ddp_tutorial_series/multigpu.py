@@ -33,7 +33,10 @@ def ddp_setup(device: torch.device, timeout: timedelta, rank: int, world_size: i
         torch.accelerator.set_device_index(device.index)  # The index is the local rank.
     backend = dist.get_default_backend_for_device(device)
     store = dist.FileStore(f"{directory}/store", world_size)  # Meeting in a file needs no port.
-    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
+    bound = None if device.type == "cpu" else device  # Unless it is told, NCCL guesses the group's device.
+    dist.init_process_group(
+        backend, store=store, rank=rank, world_size=world_size, timeout=timeout, device_id=bound
+    )
 
 
 def train(
@@ -110,7 +113,7 @@ def main(rank: int, world_size: int, directory: str, args: Namespace) -> None:
         if progress.epochs_run % args.save_every == 0 or progress.epochs_run == args.total_epochs:
             out.save_checkpoint(module.state_dict())
 
-    dist.barrier(device_ids=device_ids)  # No rank leaves while another may still need its connections.
+    dist.barrier()  # No rank leaves while another may still need its connections.
     dist.destroy_process_group()
 
 

@@ -41,7 +41,10 @@ def ddp_setup(device: torch.device, timeout: timedelta) -> None:
     backend = dist.get_default_backend_for_device(device)
     # Not the default env://, whose store still lists the dead workers after a restart.
     store, rank, world_size = restart_safe_store(timeout, device.type)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
+    bound = None if device.type == "cpu" else device  # Unless it is told, NCCL guesses the group's device.
+    dist.init_process_group(
+        backend, store=store, rank=rank, world_size=world_size, timeout=timeout, device_id=bound
+    )
 
 
 def global_batch_size(args: Namespace) -> int:
@@ -165,7 +168,7 @@ def main(args: Namespace) -> None:
                 save()
         out.save_checkpoint(module.state_dict())
 
-    dist.barrier(device_ids=device_ids)  # No rank leaves while another may still need its connections.
+    dist.barrier()  # No rank leaves while another may still need its connections.
     dist.destroy_process_group()
 
 

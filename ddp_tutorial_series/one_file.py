@@ -65,7 +65,10 @@ def ddp_setup(name: str, timeout: timedelta) -> torch.device:
             os.environ.setdefault(variable, "lo")
     backend = dist.get_default_backend_for_device(device)
     store, rank, world_size = restart_safe_store(timeout)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
+    bound = None if device.type == "cpu" else device  # Unless it is told, NCCL guesses the group's device.
+    dist.init_process_group(
+        backend, store=store, rank=rank, world_size=world_size, timeout=timeout, device_id=bound
+    )
     return device
 
 
@@ -198,7 +201,7 @@ def main(args: argparse.Namespace) -> None:
         say(f"epoch {epoch} | test loss {test_loss:.4f} | accuracy {accuracy:.2%}")
 
     save_atomically(module.cpu().state_dict(), args.out / "checkpoint.pt")
-    dist.barrier(device_ids=model.device_ids)  # No rank leaves while another may still need its connections.
+    dist.barrier()  # No rank leaves while another may still need its connections.
     dist.destroy_process_group()
 
 

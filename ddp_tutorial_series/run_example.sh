@@ -7,9 +7,20 @@ here=$(cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)
 source "$here/support/launch.sh"
 
 read_arguments multigpu_torchrun.py "$@"
+if [[ $script != single_gpu.py ]]; then
+  processes=${processes:-$(default_processes)}
+fi
+
+# The sample has 5,000 images. With 32 for each of many processes, an epoch would be too few steps to learn in.
+if [[ $script == multi* && ! " $* " =~ \ --(data|(global.)?batch.size)[\ =] ]] && ((processes > 4)) &&
+  grep -q 'images.load_data' "$here/task.py"; then
+  arguments+=(--batch_size "$((processes < 128 ? 128 / processes : 1))")
+  echo "The sample is small, so each of the $processes processes takes ${arguments[*]: -1} images a step."
+fi
+
 case $script in
   # Lesson 1 is one process, and lesson 2 starts its own: torchrun must not multiply either.
   single_gpu.py) launch 1 ;;
-  multigpu.py) launch 1 ${processes:+--world_size "$processes"} ;;
-  *) launch "${processes:-$(default_processes)}" ;;
+  multigpu.py) launch 1 --world_size "$processes" ;;
+  *) launch "$processes" ;;
 esac

@@ -43,7 +43,10 @@ def ddp_setup(devices: list[torch.device], local_rank: int, timeout: timedelta, 
     report["ranks"] = exchange_cards(store, describe(rank, local_rank, devices, cores, backend), world_size)
     say(table(report["ranks"]))
     refuse_conflicts(report["ranks"])
-    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
+    bound = None if devices[0].type == "cpu" else devices[0]  # NCCL would guess the local rank.
+    dist.init_process_group(
+        backend, store=store, rank=rank, world_size=world_size, timeout=timeout, device_id=bound
+    )
 
 
 class SplitModel(nn.Module):
@@ -61,6 +64,29 @@ class SplitModel(nn.Module):
         return values
 
 
+def through_first_device(first: torch.device, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """DDP's all-reduce, for gradients that may be on another device than the one that the group is bound to."""
+    gradients = bucket.buffer()
+    mean = gradients.to(first) / dist.get_world_size()
+    dist.all_reduce(mean)
+    done: torch.futures.Future[torch.Tensor] = torch.futures.Future()
+    done.set_result(gradients.copy_(mean))
+    return done
+
+
+def wrap(module: nn.Module, devices: list[torch.device]) -> DDP:
+    if len(devices) == 1:
+        return DDP(module, device_ids=None if devices == [CPU] else [devices[0].index])
+    # A group serves one device, so the others' weights and gradients travel by way of it. device_ids takes
+    # one id or none: a model on several devices moves its own inputs.
+    for weight in module.state_dict().values():
+        dist.broadcast(first := weight.to(devices[0]), src=0)
+        weight.copy_(first)
+    model = DDP(module, init_sync=False)
+    model.register_comm_hook(devices[0], through_first_device)
+    return model
+
+
 def step(model: nn.Module, inputs: torch.Tensor, targets: torch.Tensor) -> None:
     outputs = model(inputs)
     F.mse_loss(outputs, targets.to(outputs.device)).backward()
@@ -76,8 +102,7 @@ def check_ddp(devices: list[torch.device], timeout: float) -> dict[str, bool]:
     torch.manual_seed(rank)
     module = SplitModel(devices)
     before = gather(weights(module), timeout)
-    # device_ids takes one id or none. A model on the CPU, or on several devices, moves its own inputs.
-    model = DDP(module, device_ids=[devices[0].index] if len(devices) == 1 and devices != [CPU] else None)
+    model = wrap(module, devices)
     checks = {
         "each rank starts from different weights": rank == 0 or not before[rank].equal(before[0]),
         "DDP gives every rank the weights of rank 0": weights(module).equal(before[0]),

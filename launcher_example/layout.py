@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from support.devices import CPU, accelerator, device_type
+from support.devices import CPU, accelerator, device_type, require_no_unusable_accelerator
 from support.errors import UsageError
 from support.network import network_id
 
@@ -15,6 +15,8 @@ def own_devices(name: str, local_rank: int, processes: int) -> list[torch.device
     """An equal run of the node's devices: all of them, one, or anything between."""
     found = accelerator()
     # Training may fall back to the CPU, but a check must not pass on it. Only MPS never has a backend.
+    if name != "cpu":
+        require_no_unusable_accelerator()
     kind = device_type(found if name == "auto" and found and found != "mps" else name)
     if kind == "cpu":
         return [CPU]

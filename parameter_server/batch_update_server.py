@@ -12,6 +12,9 @@ import statistics
 from argparse import Namespace
 from datetime import timedelta
 
+from support import rpc_status  # noqa: F401 (first, to say what to install where PyTorch has no RPC)
+
+# isort: split
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F

@@ -14,6 +14,9 @@ import threading
 from argparse import Namespace
 from datetime import timedelta
 
+from support import rpc_status  # noqa: F401 (first, to say what to install where PyTorch has no RPC)
+
+# isort: split
 import torch
 import torch.distributed as dist
 import torch.distributed.autograd as dist_autograd

@@ -10,6 +10,9 @@ from argparse import Namespace
 from datetime import timedelta
 from pathlib import Path
 
+from support import rpc_status  # noqa: F401 (first, to say what to install where PyTorch has no RPC)
+
+# isort: split
 import torch
 import torch.distributed as dist
 from torch.distributed import rpc
@@ -83,8 +86,10 @@ def main(args: Namespace) -> None:
         shared = server_device(args.device)
         device = shared if is_server else role_device(shared.type, trainer_ranks)
     rpc_setup(f"server{rank}" if is_server else f"trainer{rank - args.servers}", device, timeout, args)
-    # Every rank must call new_group, members or not.
-    group = dist.new_group(list(trainer_ranks), timeout, dist.get_default_backend_for_device(device))
+    # Every rank must call new_group, members or not. Unless it is told, NCCL takes the local rank for the
+    # device, and here the servers come first.
+    backend, bound = dist.get_default_backend_for_device(device), None if device.type == "cpu" else device
+    group = dist.new_group(list(trainer_ranks), timeout, backend, device_id=bound)
 
     with watching_peers(args.timeout) as everyone:
         results = RunDirectory(args, {}, writer=rank == 0)

@@ -13,6 +13,9 @@ from argparse import Namespace
 from datetime import timedelta
 from pathlib import Path
 
+from support import rpc_status  # noqa: F401 (first, to say what to install where PyTorch has no RPC)
+
+# isort: split
 import torch
 import torch.distributed as dist
 import torch.distributed.autograd as dist_autograd

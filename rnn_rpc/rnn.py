@@ -5,9 +5,9 @@ from __future__ import annotations
 from argparse import Namespace
 
 import torch
+import torch.distributed as dist  # Not its rpc, so that generate.py runs where PyTorch has none.
 import torch.nn.functional as F
 from torch import nn
-from torch.distributed import rpc
 
 State = tuple[torch.Tensor, ...] | None
 
@@ -42,8 +42,8 @@ class Words(nn.Module):
     def set_training(self, mode: bool) -> None:
         self.train(mode)  # Called remotely, train() itself would send the whole module back.
 
-    def parameter_rrefs(self) -> list[rpc.RRef]:
-        return [rpc.RRef(parameter) for parameter in self.parameters()]
+    def parameter_rrefs(self) -> list[dist.rpc.RRef]:
+        return [dist.rpc.RRef(parameter) for parameter in self.parameters()]
 
 
 class Core(nn.Module):
@@ -76,7 +76,7 @@ class LanguageModel(nn.Module):
 class SplitLanguageModel(nn.Module):
     """The same model with `words` on another worker. Distributed autograd records the two calls."""
 
-    def __init__(self, words: rpc.RRef, core: nn.Module) -> None:
+    def __init__(self, words: dist.rpc.RRef, core: nn.Module) -> None:
         super().__init__()
         self.words, self.core = words, core
 
@@ -88,5 +88,5 @@ class SplitLanguageModel(nn.Module):
         self.words.rpc_sync().set_training(mode)  # An RRef is no submodule, so it would not be told.
         return super().train(mode)
 
-    def parameter_rrefs(self) -> list[rpc.RRef]:
-        return self.words.rpc_sync().parameter_rrefs() + [rpc.RRef(p) for p in self.core.parameters()]
+    def parameter_rrefs(self) -> list[dist.rpc.RRef]:
+        return self.words.rpc_sync().parameter_rrefs() + [dist.rpc.RRef(p) for p in self.core.parameters()]

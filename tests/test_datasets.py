@@ -14,6 +14,7 @@ from torch.utils.data import TensorDataset
 from ddp_tutorial_series.support.data import Data
 from ddp_tutorial_series.support.fingerprint import difference, fingerprint
 
+pytestmark = pytest.mark.quick
 CPU = torch.device("cpu")
 VALUES = np.random.default_rng(0).normal(size=(500, 20))
 PIXELS = np.random.default_rng(0).integers(5, 250, (500, 20, 20), dtype=np.uint8)

@@ -89,6 +89,7 @@ def test_killed_and_resumed_gives_the_same_bits(rank, unbroken, words, launch, t
     assert_same_run(tmp_path / "out", unbroken)
 
 
+@pytest.mark.quick
 def test_three_trainers_resume_to_the_same_bits(words, launch, tmp_path):
     launch.torchrun(4, HYBRID, *words, "--epochs", 2, "--out", "unbroken").succeeds()
     for epochs in (1, 2):

@@ -29,6 +29,7 @@ def one_process(launch_once, small):
     return launch_once.directory / "runs/single_gpu"
 
 
+@pytest.mark.quick
 def test_the_main_job_learns_and_writes_its_results(default_run):
     job, out = default_run
     rows = metrics(out)
@@ -88,6 +89,7 @@ def test_any_number_of_processes_equals_one(lesson, processes, one_process, smal
         assert row[name] == pytest.approx(expected[name], abs=1e-4)
 
 
+@pytest.mark.quick
 def test_fewer_test_images_than_ranks(launch, tmp_path):
     words = [1, "--data", write_idx(tmp_path / "data", 120, 2), *PLAIN]
     launch.python(LESSON_1, *words, "--batch_size", 24, "--out", "one").succeeds()

@@ -1,11 +1,14 @@
 """No silent hang: a node that dies, freezes, is cut off or never comes ends the job, with the cause."""
 
+import pytest
+
 from harness.jobs import LESSON_4, free_port
 
 TIMEOUT = 5
 PAUSE = {"do": ["pause"], "rank": 1, "step": 3}
 
 
+@pytest.mark.quick
 def test_a_killed_node(small, launch):
     first, second = launch.nodes([1, 1], LESSON_4, "--data", small, fault=PAUSE)
     second.wait_for("fault")
@@ -13,6 +16,7 @@ def test_a_killed_node(small, launch):
     first.refuses("rank 0 lost a peer while waiting at", "backward", seconds=30)
 
 
+@pytest.mark.quick
 def test_a_frozen_worker(small, launch):
     fault = {"do": ["SIGSTOP"], "rank": 1, "step": 3}
     job = launch.torchrun(2, LESSON_4, "--data", small, "--timeout", TIMEOUT, fault=fault, cold=True)

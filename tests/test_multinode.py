@@ -52,11 +52,13 @@ def test_a_signal_loses_no_step(lesson, signals, rank, step, unbroken, words, la
     assert_same_run(tmp_path / "out", unbroken)
 
 
+@pytest.mark.quick
 def test_one_rank_stops_too(words, launch):
     job = launch.torchrun(1, LESSON_4, *words, fault={"do": ["SIGTERM"], "step": 7}).fails()
     assert "Stopped by SIGTERM and saved at step 8." in job.stdout
 
 
+@pytest.mark.quick
 def test_the_vote_is_silent_until_needed_and_outlasts_the_timeout(words, launch):
     code = """
 import os, time, torch.distributed as dist
@@ -88,6 +90,7 @@ def test_kill_in_mid_epoch(lesson, unbroken, words, launch, tmp_path):
     assert_same_run(tmp_path / "out", unbroken)
 
 
+@pytest.mark.quick
 def test_a_global_batch_that_the_world_size_does_not_divide(words, launch, tmp_path):
     words = [*words, "--global_batch_size", 23, "--optimizer", "sgd", "--dropout", 0]
     launch.torchrun(1, LESSON_4, *words, "--out", "one").succeeds()

@@ -27,6 +27,7 @@ def test_it_is_short_and_imports_only_torch():
     assert len(source.splitlines()) <= 220
 
 
+@pytest.mark.quick
 def test_alone_three_ranks_equal_one(launch, tmp_path):
     script, printed = shutil.copy(ONE_FILE, tmp_path), []
     for processes in (1, 3):

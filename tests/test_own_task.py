@@ -117,6 +117,7 @@ def test_it_equals_one_process_and_resumes_exactly(job, run, tmp_path):
     assert metrics(tmp_path / "out")[-1]["test_accuracy"] > 0.8
 
 
+@pytest.mark.quick
 def test_batch_norm_and_numpy_in_the_loss_resume_exactly(run, tmp_path):
     stopped_and_resumed(run, [MIXUP_AND_BATCH_NORM], tmp_path)
 
@@ -138,6 +139,7 @@ def test_a_new_rate_takes_effect_in_each_group_at_a_resume(run):
     assert rates(job)[0].tolist() == pytest.approx([0.01, 0.2]) and "--lr was 0.1, and is now 0.4" in job.stdout
 
 
+@pytest.mark.quick
 def test_a_changed_setting_is_refused_or_takes_effect(run, tmp_path):
     run([], 1).succeeds()
     before = contents(out := tmp_path / "out")
@@ -155,6 +157,7 @@ def test_a_changed_setting_is_refused_or_takes_effect(run, tmp_path):
     run([MAY_CHANGE, new_flag], 3).succeeds()
 
 
+@pytest.mark.quick
 def test_changed_data_is_noticed(run, launch, tmp_path):
     def relabelled(length, where="True"):
         return f"""
@@ -195,7 +198,13 @@ def test_ones_own_error_is_not_taken_for_a_lost_peer(error, run):
     assert not job.errors
 
 
-STREAM = "class Stream(torch.utils.data.IterableDataset): __iter__ = None\nload_data = lambda args: Data(Stream(), Points(9))"
+STREAM = """
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(Points(99))
+def load_data(args):
+    return Data(Stream(), Points(9))
+"""
 SCHEDULER = """
 def build_optimizer(args, model, build=build_optimizer):
     return torch.optim.lr_scheduler.StepLR(build(args, model), 10).optimizer

@@ -41,6 +41,7 @@ def test_one_hosted_trainer_equals_one_process_across_a_resume(small, launch, tm
     assert [row["step"] for row in metrics(tmp_path / "out")] == [25, 50]
 
 
+@pytest.mark.quick
 def test_sync_mode_equals_one_process(small, launch, tmp_path):
     words = ["--data", small, "--optimizer", "sgd", "--dropout", 0]
     launch.python(LESSON_1, 2, *words, "--batch_size", 24, "--out", "one").succeeds()

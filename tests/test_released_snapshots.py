@@ -13,6 +13,7 @@ FIXTURES = ROOT / "tests/fixtures"
 JOBS = json.loads((FIXTURES / "jobs.json").read_text())
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "saved", sorted(FIXTURES.glob("format-*/*.pt")), ids=lambda p: f"{p.parent.name}/{p.stem}"
 )

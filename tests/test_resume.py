@@ -29,6 +29,7 @@ def finished(unbroken, tmp_path):
     return shutil.copytree(unbroken, tmp_path / "out")
 
 
+@pytest.mark.quick
 def test_killed_and_resumed_gives_the_same_bits(unbroken, words, launch, tmp_path):
     launch.torchrun(3, LESSON_3, 3, 2, *words, fault={"do": ["SIGKILL"], "rank": 1, "step": 60}).fails()
     job = launch.torchrun(3, LESSON_3, 3, 2, *words).succeeds()
@@ -36,6 +37,7 @@ def test_killed_and_resumed_gives_the_same_bits(unbroken, words, launch, tmp_pat
     assert_same_run(tmp_path / "out", unbroken)
 
 
+@pytest.mark.quick
 def test_torchrun_restarts_twice_in_a_row(unbroken, words, launch, tmp_path):
     fault = {"do": ["SIGKILL"], "rank": 2, "step": 30, "times": 2}
     job = launch.restarting(2, 3, LESSON_3, 3, *words, fault=fault).succeeds()

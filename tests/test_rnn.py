@@ -30,6 +30,7 @@ def rebuilt(out):
     return args, corpus, LanguageModel(len(corpus.vocabulary), args)
 
 
+@pytest.mark.quick
 def test_it_equals_one_process_with_clipping(small_text, launch, tmp_path):
     words = ["--epochs", 1, "--bptt", 5, "--dropout", 0, "--optimizer", "sgd", "--lr", 1, "--clip", 0.25]
     launch.torchrun(2, RNN, "--data", small_text, *words, "--layers", 2, "--out", "out").succeeds()

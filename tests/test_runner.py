@@ -41,8 +41,9 @@ def test_an_unknown_name_runs_nothing(name, launch, tmp_path):
         ("print('skipped')", "no result"),
         (NO_BETTER_THAN_UNIGRAMS, "perplexity 130.0"),
         ("import threading; threading.Event().wait(100)", "not done in 2 s"),
+        ("import warnings; warnings.warn('old')", "UserWarning: old"),
     ],
-    ids=["crashes", "exits 0 without running", "learns nothing", "hangs"],
+    ids=["crashes", "exits 0 without running", "learns nothing", "hangs", "warns"],
 )
 def test_a_broken_example_fails(script, result, launch, tmp_path):
     project = tmp_path / "my project"
@@ -52,7 +53,7 @@ def test_a_broken_example_fails(script, result, launch, tmp_path):
     (project / "rnn_rpc").mkdir()
     (project / "rnn_rpc/run_example.sh").write_text('exec "$PYTHON" "$(dirname "$0")/$1"')
     (project / "rnn_rpc/main.py").write_text(script)
-    job = launch.command(project / RUNNER, "rnn_rpc", "--limit", 2).fails()
+    job = launch.command(project / RUNNER, "rnn_rpc", "--limit", 2, "--no-warnings").fails()
     assert result in job.stdout and job.stdout.endswith("0 passed, 2 failed\n")
 
 

@@ -67,6 +67,8 @@ def assert_set_up_in_order(finished, expected, backend="simccl"):
         )
         assert "default_backend" in names[: names.index("init_process_group")]
         assert by_rank[rank][names.index("init_process_group")]["backend"] == backend
+        groups = [event for event in by_rank[rank] if event.get("backend") == "simccl"]
+        assert all(group["bound"] == index for group in groups), "a group is not bound to its device"
         used = {event["index"] for event in by_rank[rank] if "index" in event}
         assert "compute" in names and used == {index}, f"rank {rank} used the wrong device"
     assert all("index" not in event for rank in by_rank.keys() - expected.keys() for event in by_rank[rank])
@@ -119,6 +121,7 @@ def test_lessons_1_and_2_match_the_cpu(small, launch, tmp_path):
     by_process = {}
     for event in sum(events([job]).values(), []):  # The ranks are not in the environment from the start.
         by_process.setdefault(event["pid"], []).append((event["event"], event.get("index")))
+    assert {event["bound"] for event in sum(events([job]).values(), []) if "bound" in event} == {0, 1}
     workers = sorted(calls for calls in by_process.values() if ("init_process_group", None) in calls)
     assert [[call for call in calls if call[0] != "default_backend"] for calls in workers] == [
         [("set_device_index", i), ("init_process_group", None), ("compute", i)] for i in range(2)
@@ -154,10 +157,10 @@ def test_any_nest_of_tensors_reaches_the_device(launch, tmp_path):
 def test_a_snapshot_moves_between_kinds_of_device(small, launch, tmp_path):
     words = ["--data", small, "--model", "mlp", "--dropout", 0]
     launch.torchrun(2, LESSON_3, 3, *words, "--out", "cpu").succeeds()
-    for epochs, device in enumerate(["sim", "cpu", "sim"], start=1):
-        launch.torchrun(
-            2, LESSON_3, epochs, *words, "--device", device, "--out", "both", simulated={"devices": 2}
-        ).succeeds()
+    for done, device in enumerate(["sim", "cpu", "sim"]):
+        more = ["--device", device, "--out", "both"]
+        job = launch.torchrun(2, LESSON_3, done + 1, *words, *more, simulated={"devices": 2}).succeeds()
+        assert f"device {device}" in job.stdout and re.findall(r"epoch (\d) \|", job.stdout) == [str(done + 1)]
     assert_close(tmp_path / "both", tmp_path / "cpu", 1e-5)
 
 
@@ -224,6 +227,11 @@ MISTAKES = {
         [("args.device, local_rank,", 'args.device, int(__import__("os").environ["RANK"]),')],
         "invalid device",
     ),
+    "float64 on the device": (
+        LESSON_3,
+        [("torch.zeros((), device=device)", "torch.zeros((), dtype=torch.float64, device=device)")],
+        "no float64",
+    ),
     "set-up calls swapped": (
         LESSON_3,
         [(SET_DEVICE, ""), ("\n\ndef train(", f"{SET_DEVICE}\n\ndef train(")],
@@ -247,6 +255,47 @@ def test_mistakes_are_caught(name, fill, launch, tmp_path):
     assert symptom in str(caught.value) + "".join(job.output for job in launch.jobs)
 
 
+BINDERS = {
+    **{script: SCRIPTS[script] for script in (LESSON_3, jobs.LESSON_4, jobs.LESSON_5, HYBRID)},
+    jobs.ONE_FILE: ([1, 1], [0, 1], [1]),
+    SPARSE: ([2, 1], [1, 2], ["--table_rows", 500, "--steps", 2, "--trainer", "ddp"]),
+}
+
+
+def without_device_id(original, tmp_path):
+    assert (source := original.read_text()).count("device_id=bound") == 1
+    script = shutil.copytree(original.parent, tmp_path / "copy") / original.name
+    script.write_text(source.replace("device_id=bound", "device_id=None"))
+    return script
+
+
+@pytest.mark.parametrize("script", BINDERS, ids=lambda path: f"{path.parent.name}/{path.name}")
+def test_a_dropped_device_id_is_caught(script, fill, launch, tmp_path):
+    layout, ranks, words = BINDERS[script]
+    with pytest.raises(AssertionError) as caught:
+        finished = on_two_nodes(launch, layout, without_device_id(script, tmp_path), *fill(words))
+        backend = "simccl" if script.parent == jobs.SERIES else "gloo"
+        assert_set_up_in_order(finished, expected_devices(layout, ranks), backend)
+    # Behind a server, the guess is wrong. Elsewhere it happens to be right, until the layout changes.
+    symptom = "entered a group on sim:1" if script == SPARSE else "not bound to its device"
+    assert symptom in str(caught.value) + "".join(job.output for job in launch.jobs)
+
+
+def test_a_dropped_device_id_breaks_a_layout_of_several_devices_a_process(launch, tmp_path):
+    job = launch.torchrun(2, without_device_id(LAUNCHER, tmp_path), simulated={"devices": 4}).fails()
+    assert "a tensor on sim:2 entered a group on sim:1" in job.output
+
+
+def test_tf32_is_what_would_break_promise_2(small, launch, tmp_path):
+    words = [LESSON_3, 2, "--data", small, *PLAIN, "--batch_size", 24]
+    launch.torchrun(1, *words, "--out", "cpu").succeeds()
+    launch.torchrun(
+        1, *words, "--out", "sim", simulated={"devices": 1}, env={"NVIDIA_TF32_OVERRIDE": None}
+    ).succeeds()
+    with pytest.raises(AssertionError):
+        assert_close(tmp_path / "sim", tmp_path / "cpu", 1e-4)
+
+
 def test_a_device_tensor_in_rpc_is_caught(fill, launch, tmp_path):
     copy = shutil.copytree(RNN.parent, tmp_path / "copy")
     (copy / "rnn.py").write_text(
@@ -254,30 +303,3 @@ def test_a_device_tensor_in_rpc_is_caught(fill, launch, tmp_path):
     )
     job = launch.torchrun(2, copy / "main.py", *fill(SCRIPTS[RNN][2]), simulated={"devices": 2}).fails()
     assert "sim: a device tensor was" in job.output
-
-
-POSE_AS = """
-import os, torch, torch.distributed as dist
-torch.accelerator.current_accelerator = lambda check_available=False: torch.device("{kind}")
-torch.accelerator.device_count = lambda: 1
-torch.accelerator.set_device_index = lambda index: None
-dist.is_backend_available = lambda backend: backend == "gloo" or {built}
-def stop(backend, **_):
-    print("init_process_group with", backend)
-    os._exit(1)
-dist.init_process_group = stop
-"""
-
-
-@pytest.mark.parametrize(("kind", "backend"), [("cuda", "nccl"), ("xpu", "xccl"), ("mps", "gloo")])
-def test_each_kind_of_device_leads_to_its_backend(kind, backend, launch):
-    job = launch.torchrun(1, LESSON_3, patch={"code": POSE_AS.format(kind=kind, built=True)}).ends()
-    assert f"init_process_group with {backend}" in job.stdout
-    assert ("Using the CPU, because" in job.stdout) == (kind == "mps")
-
-
-def test_a_backend_that_is_not_built(launch):
-    patch = {"code": POSE_AS.format(kind="cuda", built=False)}
-    launch.torchrun(1, LAUNCHER, patch=patch).refuses("nccl", "not built", "--device cpu")
-    launch.torchrun(1, LESSON_3, "--device", "cuda", patch=patch).refuses("nccl", "not built")
-    assert "Using the CPU, because nccl" in launch.torchrun(1, LESSON_3, patch=patch).ends().stdout

@@ -1,9 +1,9 @@
-"""slurm/sbatch_run.sh under real Slurm, on one node."""
+"""slurm/sbatch_run.sh under real Slurm on one node, and with stand-ins for Slurm's commands on two."""
 
 import shutil
 
 from harness.jobs import LESSON_4, SERIES, until
-from harness.results import assert_same_run
+from harness.results import assert_same_run, metrics
 from harness.slurm import one_node_cluster
 
 
@@ -27,3 +27,33 @@ def test_a_warned_job_saves_is_requeued_and_finishes(small, launch, tmp_path):
     assert log.read_text().count("Resuming from") == 1
     launch.torchrun(2, LESSON_4, *words, "--out", "unbroken").succeeds()
     assert_same_run(folder / words[-1], tmp_path / "unbroken")
+
+
+def test_two_nodes_whose_names_resolve_to_loopback(small, hosts, launch, tmp_path):
+    first, second = hosts
+    stand_ins = {
+        "hostname": "echo localhost",
+        "scontrol": f"""
+case $2-$3 in
+  hostnames-*) printf 'a\\nb\\n' ;;
+  node-a) echo "NodeAddr={first.address} State=IDLE" ;;
+  node-b) echo "NodeAddr={second.address} State=IDLE" ;;
+esac""",
+        "srun": f"""
+echo "srun $1 $2 $3"
+shift 4
+SLURMD_NODENAME=b nsenter --net=/run/netns/{second.name} "$@" &
+"$@" && wait $!""",
+    }
+    (tmp_path / "bin").mkdir()
+    for name, script in stand_ins.items():
+        (tmp_path / "bin" / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / "bin" / name).chmod(0o755)
+    slurm = dict(JOB_ID=1, JOB_NUM_NODES=2, JOB_NODELIST="a,b", NTASKS_PER_NODE=2, CPUS_PER_TASK=3)
+    env = {f"SLURM_{name}": value for name, value in slurm.items()}
+    env |= {"SLURMD_NODENAME": "a", "SCRIPT": LESSON_4, "PATH": f"{tmp_path}/bin:{launch.environment['PATH']}"}
+    patch = {"code": "import socket; socket.gethostname = socket.getfqdn = lambda *_: 'localhost'"}
+    words = ["bash", SERIES / "slurm/sbatch_run.sh", 1, "--data", small, "--out", "out"]
+    job = launch.command(*words, host=first, env=env, patch=patch).succeeds()
+    assert "srun --ntasks=2 --ntasks-per-node=1 --cpus-per-task=6" in job.stdout
+    assert metrics(first.directory / "out")[0]["world_size"] == 4

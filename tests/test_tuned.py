@@ -36,12 +36,14 @@ def baseline(launch_once, plain):
     return launch_once.directory / "out"
 
 
+@pytest.mark.quick
 def test_micro_batches_equal_one_batch_with_one_all_reduce_a_step(baseline, plain, launch, tmp_path):
     job = launch.torchrun(2, LESSON_5, *plain, "--accumulate", 5, patch={"code": COUNT_ALL_REDUCES}).succeeds()
     assert_close(tmp_path / "out", baseline, 1e-4)
     assert job.stdout.count("all-reduce") == 2 * (50 + 1)  # Two ranks, and the throw-away step.
 
 
+@pytest.mark.quick
 def test_resume_is_exact_with_the_loss_scaler(words, launch, tmp_path):
     words = [*words, "--precision", "fp16", "--accumulate", 2, "--clip", 1]
     launch.torchrun(3, LESSON_5, *words, "--out", "unbroken").succeeds()

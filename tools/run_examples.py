@@ -79,9 +79,11 @@ class Example:
     arguments: tuple[str, ...] = ()
     distributed: bool = True
 
+    def words(self) -> list[str]:
+        return [word.replace("{samples}", str(ROOT / self.folder / "sample_data")) for word in self.arguments]
+
     def command(self) -> list[str]:
-        folder = ROOT / self.folder
-        arguments = [word.replace("{samples}", str(folder / "sample_data")) for word in self.arguments]
+        folder, arguments = ROOT / self.folder, self.words()
         if self.distributed:
             return ["bash", str(folder / "run_example.sh"), self.script, *arguments]
         return [sys.executable, str(folder / self.script), *arguments]
@@ -108,7 +110,7 @@ EXAMPLES = [
 FOLDERS = list(dict.fromkeys(example.folder for example in EXAMPLES))
 
 
-def run(example: Example, directory: Path, limit: float) -> tuple[bool, str]:
+def run(example: Example, directory: Path, limit: float, no_warnings: bool = False) -> tuple[bool, str]:
     directory.mkdir(exist_ok=True)
     name = Path(example.script).stem
     printed, errors = directory / f"{name}.out", directory / f"{name}.err"
@@ -123,6 +125,9 @@ def run(example: Example, directory: Path, limit: float) -> tuple[bool, str]:
             job.kill()  # Its workers notice, and follow.
             job.wait()
     print((printed.read_text() if example.distributed else "") + errors.read_text(), flush=True)
+    warnings = [line for line in errors.read_text().splitlines() if line and not line.startswith("note: ")]
+    if no_warnings and warnings and not problem:
+        problem = f"warned: {warnings[0][-200:]}"
     if problem:
         return False, problem
     try:
@@ -136,10 +141,19 @@ def refuse(message: str) -> NoReturn:
     sys.exit(2)
 
 
+def new_directory(name: str) -> Path:
+    try:
+        Path("runs").mkdir(exist_ok=True)
+        return Path(tempfile.mkdtemp(prefix=time.strftime(f"{name}-%Y%m%d-%H%M%S-"), dir="runs"))
+    except OSError as error:
+        refuse(f"cannot write to runs/: {error.strerror}. Run this from another directory.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("run_distributed_examples.sh", description=__doc__)
     parser.add_argument("folders", nargs="*", help=f"with commas between (default: {','.join(FOLDERS)})")
     parser.add_argument("--limit", type=float, default=300, help="most seconds for a script (default: 300)")
+    parser.add_argument("--no-warnings", action="store_true", help="also fail a script that prints a warning")
     parser.add_argument("--list", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     folders = [name.strip().rstrip("/") for name in ",".join(args.folders or FOLDERS).split(",")]
@@ -151,16 +165,12 @@ def main() -> None:
         return
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that the running job is ended too.
-    try:
-        Path("runs").mkdir(exist_ok=True)
-        out = Path(tempfile.mkdtemp(prefix=time.strftime("examples-%Y%m%d-%H%M%S-"), dir="runs"))
-    except OSError as error:
-        refuse(f"cannot write to runs/: {error.strerror}. Run this from another directory.")
+    out = new_directory("examples")
     lines, failed, began = [], 0, time.monotonic()
     for name, example in examples.items():
         print(f"== {name}", flush=True)
         start = time.monotonic()
-        passed, result = run(example, out / example.folder, args.limit)
+        passed, result = run(example, out / example.folder, args.limit, args.no_warnings)
         failed += not passed
         lines.append(f"{'ok' if passed else 'FAILED':7}{name:45}{time.monotonic() - start:4.0f} s  {result}")
     print("\n".join(lines), f"\nResults and logs are in {out}. It took {time.monotonic() - began:.0f} s.")

@@ -26,7 +26,7 @@ def original(name: str) -> Path:
 
 def imported(path: Path, package: str) -> list[str]:
     """The files of `package` that this one imports."""
-    found = re.findall(rf"from {package}(?:\.?(\w+) import| import (.*))", path.read_text())
+    found = re.findall(rf"from {package}(?:\.?(\w+) import| import ([\w, ]*\w))", path.read_text())
     return [f"{name}.py" for module, modules in found for name in (module or modules).split(", ")]
 
 

@@ -10,11 +10,13 @@ permissions:
 
 jobs:
   test:
-    runs-on: ubuntu-22.04
+    runs-on: ubuntu-24.04
     timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      # Two CUDA builds of PyTorch need more disk than the runner has free.
+      - run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: sudo PYTHON="$(command -v python)" bash .ci/run

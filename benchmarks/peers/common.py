@@ -38,6 +38,11 @@ def start() -> tuple[Namespace, torch.device]:
     return args, device
 
 
+def join_group(device: torch.device) -> None:
+    bound = None if device.type == "cpu" else device
+    dist.init_process_group(dist.get_default_backend_for_device(device), device_id=bound)
+
+
 def usual_model(args: Namespace) -> nn.Module:
     return MODELS[args.model](SHAPE, CLASSES, args.dropout)
 

@@ -3,7 +3,7 @@
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from common import Epoch, start
+from common import Epoch, join_group, start
 
 from support.images import load_data
 from support.loading import load_batch
@@ -13,7 +13,7 @@ from support.process import set_allocator_to_keep_memory
 
 def main() -> None:
     args, device = start()
-    dist.init_process_group(dist.get_default_backend_for_device(device))
+    join_group(device)
     data = load_data(args)
     set_allocator_to_keep_memory()
     model = build_model(args, data.shape, data.classes).to(device)

@@ -6,7 +6,7 @@ With --tuned it has lesson 3's model, optimizer and DDP options, and with --cpu_
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from common import CLASSES, SHAPE, Epoch, ordinary_datasets, start, usual_model
+from common import CLASSES, SHAPE, Epoch, join_group, ordinary_datasets, start, usual_model
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -18,7 +18,7 @@ def main() -> None:
     args, device = start()
     if args.cpu_settings:
         tune_process_for_cpu(device)
-    dist.init_process_group(dist.get_default_backend_for_device(device))
+    join_group(device)
     train, test = ordinary_datasets(args)
     sampler: DistributedSampler = DistributedSampler(train)
     loader = DataLoader(

@@ -14,6 +14,12 @@ from .errors import exit_now
 from .network import stay_on_loopback
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
+# NCCL does not raise at a timeout or a lost peer. A watchdog thread logs the cause and aborts the process.
+PROMPT_NCCL_ABORT = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",  # As torchrun sets it.
+    # By default, it first waits for a dump of recent collectives, for up to four times this.
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1000",
+}
 
 
 def exit_with_launcher() -> None:
@@ -42,6 +48,8 @@ def set_rank_environment(rank: int, world_size: int) -> None:
 
 def set_backend_environment() -> None:
     """Set the variables that gloo and NCCL read when a group is made. The user's own values are kept."""
+    for name, value in PROMPT_NCCL_ABORT.items():
+        os.environ.setdefault(name, value)
     if os.environ["WORLD_SIZE"] == os.environ["LOCAL_WORLD_SIZE"]:
         stay_on_loopback()
 

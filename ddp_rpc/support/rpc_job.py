@@ -14,6 +14,7 @@ from torch.distributed import rpc
 
 from .devices import CPU, device_type
 from .errors import UsageError
+from .rpc_status import replace_deprecation_warnings
 
 _published: list[Any] = []
 
@@ -44,6 +45,7 @@ def rpc_options(store: dist.Store, timeout: timedelta, **options: Any) -> rpc.Te
     if interfaces := os.environ.get("GLOO_SOCKET_IFNAME"):  # What reaches the peers for gloo does for RPC.
         os.environ.setdefault("TP_SOCKET_IFNAME", interfaces.split(",")[0])
     warnings.filterwarnings("ignore", "You are using a Backend")  # init_rpc warns about its own code.
+    replace_deprecation_warnings()
     dist.register_rendezvous_handler("shared", meet)
     return rpc.TensorPipeRpcBackendOptions(
         init_method="shared://",

@@ -2,28 +2,49 @@
 # Submit from the folder that holds multinode.py. Arguments go to the script:
 #   sbatch slurm/sbatch_run.sh 100 1 --data /path/to/images
 #
-# EDIT the next four lines for your cluster, and add --partition, --account or --gpus-per-node.
+# EDIT the next five lines for your cluster, and add --partition or --account. With GPUs, add --gpus-per-node,
+# and ask for as many tasks. The CPUs are for each rank: give it one, and one more for each of its --workers.
 #SBATCH --job-name=multinode
 #SBATCH --nodes=2
-#SBATCH --cpus-per-task=2
+#SBATCH --ntasks-per-node=2
+#SBATCH --cpus-per-task=1
 #SBATCH --time=01:00:00
 #
-# One launcher a node, a warning 120 s before the time limit, and one log over all requeues.
-#SBATCH --ntasks-per-node=1
+# A warning 120 s before the time limit, and one log over all requeues.
 #SBATCH --signal=B:USR1@120
 #SBATCH --requeue
 #SBATCH --open-mode=append
 set -euo pipefail
 
-python=${PYTHON:-python3}                        # EDIT: a Python that has torch, or activate one here.
-script=${SCRIPT:-multinode.py}                   # EDIT: the script to run.
-processes=${PROCESSES:-${SLURM_GPUS_ON_NODE:-2}} # EDIT: processes a node. By default, one for each GPU.
+python=${PYTHON:-python3}      # EDIT: a Python that has torch, or activate one here.
+script=${SCRIPT:-multinode.py} # EDIT: the script to run.
+processes=${PROCESSES:-${SLURM_GPUS_ON_NODE:-${SLURM_NTASKS_PER_NODE:-2}}}
 
-cores=${SLURM_CPUS_PER_TASK:-1}
+# One launcher a node gets the CPUs of all that node's tasks.
+cores=$((${SLURM_NTASKS_PER_NODE:-1} * ${SLURM_CPUS_PER_TASK:-1}))
+((cores >= processes)) || echo "note: $processes ranks share $cores CPUs. Use --ntasks-per-node=$processes."
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$((cores > processes ? cores / processes : 1))}
 
+address_of() {
+  scontrol show node "$1" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p'
+}
+
+# Runs on each node. Many machines resolve their own name to loopback, and then neither torchrun nor gloo
+# can work out which node is the host, or by which address and interface the others reach this one.
+# shellcheck disable=SC2317,SC2329 # srun calls it.
+start_launcher() {
+  local host=$1 python=$2 other
+  shift 2
+  other=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | grep -vxF -m 1 "$SLURMD_NODENAME" || true)
+  if [[ -n $other && $(getent hosts "$(hostname)") =~ ^(127\.|::1|$) ]]; then
+    other=$(getent ahostsv4 "$(address_of "$other")" | awk 'NR == 1 {print $1}')
+    export GLOO_SOCKET_IFNAME=${GLOO_SOCKET_IFNAME:-$(ip -o route get "$other" | sed 's/.* dev \([^ ]*\).*/\1/')}
+  fi
+  exec "$python" -m torch.distributed.run --local-addr "$(address_of "$SLURMD_NODENAME")" \
+    --rdzv-conf "is_host=$([[ $SLURMD_NODENAME == "$host" ]] && echo 1 || echo 0)" "$@"
+}
+
 # This script runs on the first node, which hosts the rendezvous on a port that is free now.
-head=$(scontrol show node "$SLURMD_NODENAME" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
 port=$("$python" -c 'import socket; s = socket.socket(); s.bind(("", 0)); print(s.getsockname()[1])')
 
 warned=false
@@ -31,9 +52,10 @@ warned=false
 trap 'warned=true; scancel --signal=TERM "$SLURM_JOB_ID" || true' USR1
 trap : TERM # Pre-emption and scancel signal the launchers too. Stay until they have saved.
 
-srun --cpus-per-task="$cores" --kill-on-bad-exit=0 "$python" -m torch.distributed.run \
+srun --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --cpus-per-task="$cores" --kill-on-bad-exit=0 \
+  bash -c "$(declare -f address_of start_launcher); start_launcher \"\$@\"" launcher "$SLURMD_NODENAME" "$python" \
   --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "$processes" --max-restarts 3 \
-  --rdzv-backend c10d --rdzv-endpoint "$head:$port" --rdzv-id "$SLURM_JOB_ID" \
+  --rdzv-backend c10d --rdzv-endpoint "$(address_of "$SLURMD_NODENAME"):$port" --rdzv-id "$SLURM_JOB_ID" \
   "$script" "$@" &
 launcher=$!
 

@@ -18,9 +18,9 @@ from .collectives import gloo_group
 from .errors import UsageError, exit_now
 from .printing import say
 from .progress import Progress
+from .workers import STOP_SIGNALS
 
 STOPPED = 75  # EX_TEMPFAIL: not finished, and worth running again.
-STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
 FOR_EVER = timedelta(days=3650)
 
 

@@ -74,7 +74,7 @@ class Classifier(nn.Module):
         return self
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
-        return self.head(self.backbone(pixels.contiguous(memory_format=torch.channels_last)))
+        return self.head(self.backbone(pixels))
 
 
 def build_model(args: Namespace, facts: dict[str, Any]) -> nn.Module:
@@ -92,8 +92,8 @@ def build_optimizer(args: Namespace, model: Classifier) -> torch.optim.Optimizer
     backbone = [parameter for parameter in model.backbone.parameters() if parameter.requires_grad]
     groups = [{"params": backbone, "lr": args.lr * args.backbone_factor}, {"params": model.head.parameters()}]
     if args.optimizer == "sgd":
-        return torch.optim.SGD(groups, lr=args.lr, momentum=0.9)
-    return torch.optim.Adam(groups, lr=args.lr)
+        return torch.optim.SGD(groups, lr=args.lr, momentum=0.9, fused=True)
+    return torch.optim.Adam(groups, lr=args.lr, fused=True)
 
 
 def schedule(args: Namespace, done: float) -> float:

@@ -2,17 +2,17 @@
 
 import copy
 import dataclasses
-import functools
-import signal
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import TensorDataset
 
 from .errors import UsageError
 from .seeded import SampleBySample
+from .workers import ignore as ignore
+from .workers import in_workers
 
 Batch = Any
 
@@ -33,17 +33,7 @@ def load_batches(
     seeded, lists = SampleBySample(dataset, args.seed, epoch, collate), [row.tolist() for row in rows]
     loader: Iterable[Batch] = map(seeded.__getitem__, lists)
     if args.workers and not in_memory(dataset):
-        numbers = (signal.SIGTERM, signal.SIGINT, getattr(signal, "SIGUSR1", signal.SIGTERM))
-        loader = DataLoader(
-            seeded,
-            batch_size=None,
-            sampler=lists,
-            collate_fn=unchanged,
-            num_workers=args.workers,
-            pin_memory=can_pin(device),
-            worker_init_fn=functools.partial(ignore, [n for n in numbers if callable(signal.getsignal(n))]),
-            generator=torch.Generator(),  # Or the loader would draw from the stream that dropout uses.
-        )
+        loader = in_workers(seeded, lists, args.workers, can_pin(device))
     yield from (delivered(batch, device) for batch in loader)
 
 
@@ -92,14 +82,3 @@ def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if can_pin(device) and tensor.device.type == "cpu" and tensor.layout == torch.strided:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
-
-
-def unchanged(batch: Batch) -> Batch:
-    """DataLoader's own default would turn tuples into lists, and arrays into tensors."""
-    return batch
-
-
-def ignore(signals: list[int], _worker: int) -> None:
-    """Schedulers signal every process. A worker must outlive those that its rank handles itself."""
-    for number in signals:
-        signal.signal(number, signal.SIG_IGN)

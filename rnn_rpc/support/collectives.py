@@ -14,7 +14,11 @@ _cpu_groups: weakref.WeakValueDictionary[str, dist.ProcessGroup] = weakref.WeakV
 
 
 def gloo_group(timeout: float) -> dist.ProcessGroup:
-    return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout)))
+    # A new group inherits the device that the job's is bound to, and must name a backend for it.
+    bound = dist.group.WORLD and dist.group.WORLD.bound_device_id
+    unknown = bound and bound.type not in dist.Backend.backend_capability["gloo"]
+    backend = f"cpu:gloo,{bound.type}:gloo" if bound and unknown else "gloo"
+    return cast(dist.ProcessGroup, dist.new_group(backend=backend, timeout=timedelta(seconds=timeout)))
 
 
 def cpu_group(timeout: float) -> dist.ProcessGroup:

@@ -1,5 +1,11 @@
 """Choose the device that a process computes on."""
 
+import functools
+import glob
+import os
+import sys
+import warnings
+
 import torch
 import torch.distributed as dist
 
@@ -10,10 +16,33 @@ from .process import set_batch_scheduler, set_thread_count
 CPU = torch.device("cpu")
 
 
+@functools.cache
+def look_for_accelerator() -> tuple[str | None, str | None]:
+    """The type that can be used, or else the trouble with one that is there."""
+    with warnings.catch_warnings(record=True) as complaints:  # For a bad driver, PyTorch only warns, and once.
+        warnings.simplefilter("always")
+        # Without check_available this names what the wheel was built for, even on a machine that has none.
+        if found := torch.accelerator.current_accelerator(check_available=True):
+            return found.type, None
+        said = [" ".join(str(complaint.message).split(" (Triggered")[0].split()) for complaint in complaints]
+        listed = torch.cuda.device_count()  # From the driver's own list, which works even if CUDA does not.
+    if reasons := [reason for reason in said if "device count is zero" not in reason]:  # XPU wheels say that.
+        return None, f"PyTorch {torch.__version__} cannot use this machine's accelerator ({reasons[0]})"
+    if listed:
+        return None, f"this machine has {listed} GPUs, but PyTorch {torch.__version__} cannot start CUDA"
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if not (hidden or torch.backends.cuda.is_built()) and glob.glob("/dev/nvidia[0-9]*"):
+        return None, f"this machine has an NVIDIA GPU, but PyTorch {torch.__version__} was built without CUDA"
+    return None, None
+
+
 def accelerator() -> str | None:
-    # Without check_available this names what the wheel was built for, even on a machine that has none.
-    found = torch.accelerator.current_accelerator(check_available=True)
-    return found.type if found else None
+    return look_for_accelerator()[0]
+
+
+def require_no_unusable_accelerator() -> None:
+    if trouble := look_for_accelerator()[1]:
+        raise UsageError(f"{trouble}. Install a driver and a PyTorch that match, or use --device cpu.")
 
 
 def missing_backend(kind: str) -> str | None:
@@ -32,9 +61,14 @@ def missing_backend(kind: str) -> str | None:
 
 def device_type(name: str, distributed: bool = True) -> str:
     """Turn the value of --device into a type of device that will work."""
-    found = accelerator()
-    if name == "cpu" or (name == "auto" and found is None):
+    if name == "cpu":
         return "cpu"
+    found, trouble = look_for_accelerator()
+    if name == "auto" and found is None:
+        if trouble and os.environ.get("LOCAL_RANK", "0") == "0":  # Each node has its own driver.
+            print(f"Using the CPU, because {trouble}.", file=sys.stderr, flush=True)
+        return "cpu"
+    require_no_unusable_accelerator()
     if name not in ("auto", found):
         usable = f"{found} or cpu" if found else "cpu"
         raise UsageError(f"--device {name} is not a type of device on this machine. Use --device {usable}.")

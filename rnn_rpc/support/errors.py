@@ -22,10 +22,14 @@ T = TypeVar("T")
 
 # Gloo and RPC raise plain RuntimeErrors, so only the text tells that they did, and what they mean.
 TRANSPORT = re.compile(r"gloo/|tensorpipe/|pair closure|connectFullMesh|RPC ran for more than set timeout")
-TIMED_OUT = re.compile(r"Timed out (waiting|after)|wait timeout|socket has timed out|more than set timeout")
+TIMED_OUT = re.compile(
+    r"Timed out (waiting|after)|wait timeout|socket has timed out|more than set timeout"
+    r"|[Oo]peration time(d )?out|timed out in blocking wait"
+)
 DISCONNECTED = re.compile(
     r"Connection (closed|reset|refused|was likely closed)|Broken pipe|connectFullMesh|pair closure"
     r"|Socket (closed|unexpectedly closed)|Failed to recv|(?i:eof).* \(this error|ECONN|EPIPE"
+    r"|ncclRemoteError|communicator was aborted"
 )
 # What DDP says of a model that it cannot train as it is, and what to do about it.
 DDP_LIMITS = {
@@ -97,6 +101,15 @@ def lost_peer(error: BaseException) -> str | None:
     return None
 
 
+def ended_by(rank: int, signal_name: str) -> str:
+    if signal_name == "SIGABRT":
+        return (
+            f"rank {rank} was ended by SIGABRT, and the lines above say why. NCCL does that when a peer is "
+            "lost or a wait outlasts --timeout. Run the command again."
+        )
+    return f"rank {rank} was ended by {signal_name}. Run the command again."
+
+
 def stdout_is_closed() -> bool:
     if not hasattr(select, "poll"):
         return False
@@ -117,7 +130,7 @@ def one_line_errors(function: Callable[P, T]) -> Callable[P, T]:
             exit_now(130)
         except mp.ProcessExitedException as error:
             if error.signal_name:
-                fail(f"rank {error.error_index} was ended by {error.signal_name}. Run the command again.")
+                fail(ended_by(error.error_index, error.signal_name))
             exit_now(error.exit_code)  # The worker has said why.
         except Exception as error:
             if isinstance(error, BrokenPipeError) and stdout_is_closed():

@@ -29,7 +29,9 @@ read_arguments() {
 }
 
 default_processes() {
-  (cd -- "$folder" && "$python" -c 'from support.devices import default_processes; print(default_processes())')
+  local device=auto
+  [[ " ${arguments[*]-} " =~ \ --device[\ =]cpu\  ]] && device=cpu
+  (cd -- "$folder" && "$python" -c "from support.devices import default_processes as n; print(n('$device'))")
 }
 
 # launch PROCESSES [MORE ARGS...]

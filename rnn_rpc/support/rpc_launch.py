@@ -8,13 +8,13 @@ import sys
 from argparse import Namespace
 
 import torch.distributed as dist
-from torch.distributed import rpc
 
 from .cli import Parser, count, number, whole
-from .errors import UsageError
+from .errors import UsageError, ended_by
 from .network import is_loopback
 from .process import exit_with_parent
 from .rendezvous import never_arrived, wait_until
+from .rpc_status import require_rpc
 
 PARENT = "STARTED_BY_PID"
 _stores: list[dist.TCPStore] = []  # A store serves for as long as it is referenced.
@@ -34,8 +34,7 @@ def launch(args: Namespace, world_size: int) -> tuple[int, int]:
 
     Under plain `python` it does not return: it runs `world_size` copies of the script, and exits as they do.
     """
-    if not rpc.is_available():
-        raise UsageError("this build of PyTorch has no RPC. Use Linux or macOS (on Windows, WSL).")
+    require_rpc()
     by_hand = getattr(args, "rank", None) is not None
     if "LOCAL_WORLD_SIZE" in os.environ:
         if by_hand:
@@ -81,8 +80,7 @@ def run_copies(world_size: int) -> int:
         wait_until(settled, float("inf"))  # The workers' heartbeat bounds this wait.
         for rank, worker in enumerate(workers):
             if (worker.returncode or 0) < 0:
-                name = signal.Signals(-worker.returncode).name
-                raise UsageError(f"rank {rank} was ended by {name}. Run the command again.")
+                raise UsageError(ended_by(rank, signal.Signals(-worker.returncode).name))
         return max(worker.returncode or 0 for worker in workers)
     finally:
         for worker in workers:

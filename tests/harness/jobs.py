@@ -143,6 +143,7 @@ class Launcher:
         self.directory, self.jobs = directory, []
         self.environment = os.environ | {
             "OMP_NUM_THREADS": "1",
+            "NVIDIA_TF32_OVERRIDE": "0",  # Promise 2 needs full float32, and convolutions default to TF32.
             "PYTHON": sys.executable,
             "PYTHONUNBUFFERED": "1",
             "PYTHONPATH": str(ROOT / "tests/probes"),

@@ -1,7 +1,9 @@
 """A simulated accelerator called "sim", whose tensors compute on the CPU and obey a device's rules.
 
 Tensors of different devices do not mix, device tensors do not cross RPC, and CPU tensors do not enter
-its backend's collectives. Set-up calls are printed as `sim: {json}` lines for the tests to read.
+its backend's collectives. Like some real devices it has no float64, and convolves in TF32 unless that is
+turned off. Like NCCL from torch 2.15, a group serves one device: `device_id`, or else the local rank's.
+Set-up calls are printed as `sim: {json}` lines for the tests to read.
 It has no streams, so it cannot show a missing synchronisation.
 """
 
@@ -9,6 +11,7 @@ import contextlib
 import functools
 import json
 import os
+import sys
 import threading
 from types import SimpleNamespace
 
@@ -82,6 +85,30 @@ class SimTensor(torch.Tensor):
         return compute(operation, *args, **(kwargs or {}))
 
 
+def as_tf32(tensor):
+    return (
+        ((tensor.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
+        if tensor.element_size() == 4
+        else tensor
+    )
+
+
+def called_by(file):
+    frame = sys._getframe()
+    while frame and not frame.f_code.co_filename.endswith(file):
+        frame = frame.f_back
+    return frame is not None
+
+
+def require_the_groups_device(args, devices):
+    group = dist.ProcessGroup.unbox(next(arg for arg in args if isinstance(arg, torch.ScriptObject)))
+    guess = torch.device("sim", int(os.environ.get("LOCAL_RANK", 0)) % torch.accelerator.device_count())
+    if others := {device for device in devices if device.type == "sim"} - {group.bound_device_id or guess}:
+        raise RuntimeError(
+            f"sim: a tensor on {others.pop()} entered a group on {group.bound_device_id or guess}"
+        )
+
+
 def compute(operation, *args, **kwargs):
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     devices = {tensor.device for tensor in tensors if tensor.dim() or isinstance(tensor, SimTensor)}
@@ -90,10 +117,15 @@ def compute(operation, *args, **kwargs):
         raise RuntimeError(f"sim: expected all tensors on one device, but {operation} got {devices}")
     home = kwargs.get("device") or next(device for device in devices if device.type == "sim")
 
+    if operation.namespace == "c10d":
+        require_the_groups_device(args, devices)
+
     wrappers = {id(tensor.inner): tensor for tensor in tensors if isinstance(tensor, SimTensor)}
     plain_args, plain_kwargs = tree_map_only(SimTensor, lambda tensor: tensor.inner, (args, kwargs))
     if "device" in kwargs:
         plain_kwargs["device"] = torch.device("cpu")
+    if operation is aten.convolution.default and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0":
+        plain_args = (*map(as_tf32, plain_args[:2]), *plain_args[2:])
     result = operation(*plain_args, **plain_kwargs)
     if operation is aten.copy_.default:
         return args[0]
@@ -103,6 +135,8 @@ def compute(operation, *args, **kwargs):
     def wrap(value):
         if not isinstance(value, torch.Tensor):
             return value
+        if value.dtype == torch.float64 and not called_by("grad_scaler.py"):  # That one is PyTorch's own.
+            raise RuntimeError(f"sim: this device has no float64, which {operation} made")
         return wrappers[id(value)] if id(value) in wrappers else SimTensor(value, home)
 
     result = tree_map(wrap, result)
@@ -130,6 +164,7 @@ def register_device(devices, first):
         manual_seed_all=seed,
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
         get_device_properties=lambda index: SimpleNamespace(uuid=f"sim-{first + index}"),
+        get_device_name=lambda index: "simulated accelerator",
     )
     _setup_privateuseone_for_python_backend("sim", module)
     torch.autograd.set_multithreading_enabled(False)
@@ -198,10 +233,21 @@ def patch_distributed():
     before(
         dist, "get_default_backend_for_device", lambda d: log("default_backend", device=torch.device(d).type)
     )
-    before(dist, "init_process_group", lambda backend, **_: log("init_process_group", backend=backend))
+    before(dist, "init_process_group", log_init)
+    before(dist, "new_group", log_new_group)
     rpc.init_rpc = functools.partial(init_rpc, rpc.init_rpc)
     before(type(rpc.internal._internal_rpc_pickler), "_tensor_reducer", guard_rpc)
     dist.barrier = functools.partial(barrier, dist.barrier)
+
+
+def log_init(backend, device_id=None, **_):
+    dump_ms = os.environ.get("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC")
+    log("init_process_group", backend=backend, bound=device_id and device_id.index, dump_ms=dump_ms)
+
+
+def log_new_group(ranks=None, timeout=None, backend=None, device_id=None):
+    if backend == "simccl":
+        log("new_group", backend=backend, bound=device_id and device_id.index)
 
 
 def init_rpc(real, name, **options):

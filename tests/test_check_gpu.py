@@ -1,0 +1,19 @@
+"""check_gpu.sh fails when it should. CI also runs the whole of it, on the simulated accelerator."""
+
+from harness.jobs import ROOT
+
+IGNORE_SNAPSHOTS = "import os.path; os.path.lexists = lambda path: False"
+
+
+def test_without_an_accelerator_it_fails_and_says_so(launch, tmp_path):
+    launch.command(ROOT / "check_gpu.sh").refuses("no accelerator", "nothing was checked")
+    assert not (tmp_path / "runs").exists()
+
+
+def test_ignored_snapshots_fail_it_and_one_device_is_enough(launch, tmp_path):
+    words = ["--only", "launcher_example/example.py", "resume", "frozen_rank"]
+    probes = {"simulated": {"devices": 1}, "patch": {"code": IGNORE_SNAPSHOTS}}
+    launch.command(ROOT / "check_gpu.sh", *words, **probes).fails()
+    report = next(tmp_path.glob("runs/gpu-check-*/report.md")).read_text()
+    assert report.startswith("1 x simulated accelerator; torch") and "1 passed, 1 failed, 1 skipped" in report
+    assert "| resume | FAILED | the run on cpu ignored the snapshot |" in report

@@ -1,0 +1,174 @@
+"""What a machine with GPUs, or with another PyTorch, brings. Each is posed: no test here needs a device."""
+
+import os
+import re
+import shlex
+import signal
+
+import pytest
+import torch
+
+from harness.images import write_folders
+from harness.jobs import HYBRID, LAUNCHER, LESSON_1, LESSON_2, LESSON_3, LESSON_4, LESSON_5, RNN, ROOT, SERIES
+from harness.results import metrics, snapshot
+
+POSE_AS = """
+import os, torch, torch.distributed as dist
+torch.accelerator.current_accelerator = lambda check_available=False: torch.device("{kind}")
+torch.accelerator.device_count = lambda: 1
+torch.accelerator.set_device_index = lambda index: None
+dist.is_backend_available = lambda backend: backend == "gloo" or {built}
+def stop(backend, **_):
+    print("init_process_group with", backend)
+    os._exit(1)
+dist.init_process_group = stop
+"""
+
+
+@pytest.mark.parametrize(("kind", "backend"), [("cuda", "nccl"), ("xpu", "xccl"), ("mps", "gloo")])
+def test_each_kind_of_device_leads_to_its_backend(kind, backend, launch):
+    job = launch.torchrun(1, LESSON_3, patch={"code": POSE_AS.format(kind=kind, built=True)}).ends()
+    assert f"init_process_group with {backend}" in job.stdout
+    assert ("Using the CPU, because" in job.stdout) == (kind == "mps")
+
+
+def test_a_backend_that_is_not_built(launch):
+    patch = {"code": POSE_AS.format(kind="cuda", built=False)}
+    launch.torchrun(1, LAUNCHER, patch=patch).refuses("nccl", "not built", "--device cpu")
+    launch.torchrun(1, LESSON_3, "--device", "cuda", patch=patch).refuses("nccl", "not built")
+    assert "Using the CPU, because nccl" in launch.torchrun(1, LESSON_3, patch=patch).ends().stdout
+
+
+UNUSABLE = {
+    "old driver": (
+        """
+import torch, warnings
+def is_available():
+    warnings.warn("CUDA initialization: The NVIDIA driver on your system is too old (found version 11040).")
+    return False
+torch.cuda.is_available = is_available
+torch.accelerator.current_accelerator = lambda check_available=False: is_available() or None
+""",
+        "driver on your system is too old",
+    ),
+    "listed only": ("import torch; torch.cuda.device_count = lambda: 2", "has 2 GPUs"),
+    "CPU wheel": (
+        """
+import glob, os, torch
+del os.environ["CUDA_VISIBLE_DEVICES"]
+torch.accelerator.current_accelerator = lambda check_available=False: None
+torch.backends.cuda.is_built, torch.cuda.device_count, real = lambda: False, lambda: 0, glob.glob
+glob.glob = lambda pattern, **k: ["/dev/nvidia0"] if pattern.startswith("/dev/nvidia") else real(pattern, **k)
+""",
+        "built without CUDA",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", UNUSABLE)
+def test_a_gpu_that_cannot_be_used_is_named(name, small, launch):
+    patch, cause = {"code": UNUSABLE[name][0]}, UNUSABLE[name][1]
+    job = launch.torchrun(2, LESSON_3, 1, "--data", small, patch=patch).succeeds()
+    (line,) = re.findall("Using the CPU, because .*", job.output)
+    assert cause in line and "Warning" not in job.output
+    launch.torchrun(2, LESSON_3, "--device", "cuda", patch=patch).refuses(cause)
+    launch.torchrun(2, LAUNCHER, patch=patch).refuses(cause, "--device cpu")
+    job = launch.torchrun(2, LAUNCHER, "--device", "cpu", "--megabytes", 1, patch=patch).succeeds()
+    assert cause not in job.output
+
+
+@pytest.mark.parametrize(
+    "devices", [1, pytest.param(2, marks=pytest.mark.slow), pytest.param(16, marks=pytest.mark.slow)]
+)
+def test_the_readmes_first_command_fits_the_machine(devices, launch, tmp_path):
+    first = shlex.split(re.search(r"```bash\n(.*)", (ROOT / "README.md").read_text())[1], comments=True)
+    job = launch.command(first[0], ROOT / first[1], *first[2:], simulated={"devices": devices}).succeeds(900)
+    assert f"device sim:0 | backend simccl | world size {devices} |" in job.stdout
+    assert metrics(tmp_path / "runs/multigpu_torchrun")[-1]["test_accuracy"] > 0.8
+
+
+@pytest.mark.parametrize(
+    ("words", "batch"),
+    [([16], "8"), ([16, "--batch-size=5"], None), ([16, "--data", "x"], None), ([4], None)],
+    ids=str,
+)
+def test_many_processes_share_the_samples_batch(words, batch, launch, tmp_path):
+    (python := tmp_path / "python").write_text('#!/bin/sh\n[ "$1" = -c ] || echo "$@"')
+    python.chmod(0o755)
+    job = launch.command("bash", SERIES / "run_example.sh", *words, env={"PYTHON": python}).succeeds()
+    assert re.findall(r"--batch_size (\d+)", job.stdout) == [batch] * bool(batch)
+
+
+@pytest.mark.parametrize("given", [None, 9])
+def test_nccls_watchdog_is_told_not_to_linger(given, small, launch):
+    env = {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": given}
+    job = launch.torchrun(1, LESSON_3, 1, "--data", small, simulated={"devices": 1}, env=env).succeeds()
+    assert f'"dump_ms": "{given or 1000}"' in job.output
+
+
+@pytest.mark.parametrize(
+    ("message", "line"),
+    [
+        ("Watchdog caught collective operation timeout: WorkNCCL(SeqNum=3)", "timed out waiting for its peers"),
+        ("NCCL operation timed out", "timed out waiting for its peers"),
+        ("ncclRemoteError: A call failed possibly due to a network error", "lost a peer"),
+        ("NCCL communicator was aborted on rank 0.", "lost a peer"),
+    ],
+)
+def test_what_nccl_raises_gets_one_line(message, line, small, launch):
+    code = f"import torch.distributed as dist\ndef fail(*_): raise dist.DistBackendError({message!r})\n"
+    launch.torchrun(1, LESSON_3, "--data", small, patch={"code": code + "dist.all_reduce = fail"}).refuses(line)
+
+
+def test_an_abort_under_spawn_is_explained(small, launch):
+    fault = {"do": ["SIGABRT"], "rank": 1, "step": 3}
+    launch.python(LESSON_2, "--data", small, fault=fault).refuses("rank 1 was ended by SIGABRT", "NCCL")
+
+
+@pytest.mark.quick
+def test_bf16_compression_on_a_wheel_without_cuda(small, launch):
+    patch = {"code": "import torch; torch.version.cuda = None"}
+    job = launch.torchrun(2, LESSON_5, 1, "--data", small, "--compress", "bf16", patch=patch).succeeds()
+    assert "epoch 1 |" in job.stdout
+
+
+def starting_with(method):
+    return {"patch": {"code": f"import multiprocessing; multiprocessing.set_start_method({method!r})"}}
+
+
+@pytest.mark.parametrize(
+    ("method", "name"), [("fork", "SIGTERM"), ("forkserver", "SIGTERM"), ("spawn", "SIGUSR1")]
+)
+def test_a_signal_to_every_process_while_loader_workers_start(method, name, launch, tmp_path):
+    words = [1000, "--data", write_folders(tmp_path / "data", 20), "--workers", 1, "--batch_size", 4]
+    job = launch.torchrun(1, LESSON_4, *words, cold=True, **starting_with(method))
+    job.wait_for("epoch 1")  # The next epoch's worker starts now.
+    job.signal_workers(name)
+    job.fails()
+    step = snapshot(tmp_path / "runs/multinode")["STEP"]
+    assert f"Stopped by {name} and saved at step {step}." in job.stdout and step > 12
+
+
+def test_a_fork_servers_workers_end_with_a_killed_rank(launch, tmp_path):
+    words = ["--data", write_folders(tmp_path / "data", 20), "--workers", 1, "--batch_size", 4]
+    job = launch.python(
+        LESSON_1, *words, cold=True, fault={"do": ["pause"], "step": 2}, **starting_with("forkserver")
+    )
+    job.wait_for("fault")
+    os.kill(job.pid, signal.SIGKILL)
+    assert job.fails(30).pids() == []
+
+
+@pytest.mark.quick
+def test_rpcs_deprecation_is_one_note(small_table, launch):
+    job = launch.torchrun(3, HYBRID, "--data", small_table, "--epochs", 1).succeeds()
+    notes = ["note: PyTorch has deprecated RPC, and will remove it. See README.md."]
+    assert job.output.removeprefix(job.stdout).splitlines() == notes * (torch.__version__ >= "2.16")
+
+
+def test_where_rpc_is_gone_a_run_says_what_to_install_and_generating_works(small_text, launch):
+    launch.torchrun(2, RNN, "--data", small_text, "--epochs", 1, "--out", "out").succeeds()
+    gone = {"code": "import sys, torch; del torch.distributed.rpc; sys.modules['torch.distributed.rpc'] = None"}
+    for script in (RNN, HYBRID, *ROOT.glob("parameter_server/*_server.py"), *ROOT.glob("*/sparse_*.py")):
+        launch.python(script, patch=gone).refuses("has no RPC", 'pip install "torch<2.17"')
+    assert launch.python(RNN.with_name("generate.py"), "out", patch=gone).succeeds().stdout

@@ -1,0 +1,137 @@
+"""Find this machine's accelerators, and run bounded jobs on them."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[2]
+SERIES = ROOT / "ddp_tutorial_series"
+MOST_SECONDS = 180
+# Run in another process, so that this one holds no device while the jobs do.
+DESCRIBE = """
+import json, platform, torch, torch.distributed as dist
+from support.devices import look_for_accelerator, missing_backend
+kind, trouble = look_for_accelerator()
+found = {"problem": trouble or (missing_backend(kind) if kind else "PyTorch finds no accelerator here")}
+if not found["problem"]:
+    backend, module = dist.get_default_backend_for_device(kind), torch.get_device_module(kind)
+    version = ".".join(map(str, torch.cuda.nccl.version())) if backend == "nccl" else ""
+    found["kind"], found["backend"] = kind, backend
+    found["names"] = [module.get_device_name(i) for i in range(torch.accelerator.device_count())]
+    found["software"] = (
+        f"torch {torch.__version__}, {f'{backend} {version}'.strip()}, Python {platform.python_version()}, "
+        f"{platform.system()} {platform.machine()}"
+    )
+print(json.dumps(found))
+"""
+
+
+class Failed(Exception):
+    """A check did not hold."""
+
+
+class NotRun(Exception):
+    """A check needs something that this machine lacks."""
+
+
+def require(condition: Any, problem: str) -> None:
+    if not condition:
+        raise Failed(problem)
+
+
+def wait(ready: Callable[[], Any], what: str, seconds: float = MOST_SECONDS) -> None:
+    deadline = time.monotonic() + seconds
+    while not ready():
+        require(time.monotonic() < deadline, f"waited {seconds:g} s for {what}")
+        time.sleep(0.05)
+
+
+class Job:
+    def __init__(self, words: list[Any], log: Path, environment: dict[str, str]) -> None:
+        self.out, self.err = log.with_suffix(".out"), log.with_suffix(".err")
+        with open(self.out, "w") as out, open(self.err, "w") as err:
+            command = [sys.executable, *map(str, words)]
+            self.process = subprocess.Popen(command, cwd=log.parent, env=environment, stdout=out, stderr=err)
+
+    @property
+    def printed(self) -> str:
+        return self.out.read_text(errors="replace")
+
+    @property
+    def output(self) -> str:
+        return self.printed + self.err.read_text(errors="replace")
+
+    def workers(self) -> list[int]:
+        """The live processes that write to this job's log, other than its launcher."""
+        found = []
+        for process in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                if (process / "fd/2").readlink() == self.err and int(process.name) != self.process.pid:
+                    found.append(int(process.name))
+        return sorted(found)
+
+    def prints(self, text: str) -> None:
+        wait(lambda: text in self.printed or self.process.poll() is not None, f"{text!r} in {self.out.name}")
+        require(text in self.printed, self.cause())
+
+    def ends(self, seconds: float = MOST_SECONDS) -> int:
+        wait(lambda: self.process.poll() is not None, f"the end of {self.out.stem}", seconds)
+        wait(lambda: not self.workers(), f"the workers of {self.out.stem} to go", 30)
+        return self.process.returncode
+
+    def succeeds(self) -> str:
+        require(self.ends() == 0, self.cause())
+        return self.printed
+
+    def cause(self) -> str:
+        lines = re.findall(r"^(?:\[rank\d+\]: )?(error: .*|[\w.]*Error: .+)", self.output, re.MULTILINE)
+        return f"{lines[0][:200] if lines else f'exit status {self.process.poll()}'} ({self.err.name})"
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        for pid in self.workers():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
+
+class Machine:
+    def __init__(self) -> None:
+        asked = subprocess.run(
+            [sys.executable, "-c", DESCRIBE], cwd=SERIES, capture_output=True, text=True, timeout=MOST_SECONDS
+        )
+        require(asked.returncode == 0, f"PyTorch cannot describe this machine: {asked.stderr.strip()[-300:]}")
+        found = json.loads(asked.stdout.splitlines()[-1])
+        if found["problem"]:
+            raise NotRun(found["problem"])
+        self.kind, self.backend, self.names, self.software = (
+            found[k] for k in ("kind", "backend", "names", "software")
+        )
+        self.devices, self.directory = len(self.names), Path.cwd()
+        self.jobs: list[Job] = []
+
+    def python(self, *words: Any, **variables: str) -> Job:
+        threads = {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
+        script = next(word for word in words if isinstance(word, Path))
+        log = self.directory / f"{len(self.jobs):02}-{script.stem}"
+        self.jobs.append(Job(list(words), log, threads | dict(os.environ) | variables))
+        return self.jobs[-1]
+
+    def torchrun(self, processes: int, script: Path, *words: Any, **variables: str) -> Job:
+        launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        return self.python(*launcher, f"--nproc-per-node={processes}", script, *words, **variables)
+
+    def metrics(self, out: str) -> list[dict[str, Any]]:
+        return [json.loads(line) for line in (self.directory / out / "metrics.jsonl").read_text().splitlines()]
+
+    def end_jobs(self) -> None:
+        for job in self.jobs:
+            job.kill()

@@ -1,0 +1,78 @@
+"""Run each of the runner's scripts on the devices, and time the lessons against a plain loop."""
+
+import gzip
+import os
+import socket
+import statistics
+
+from tools.run_examples import Example
+
+from .machine import ROOT, SERIES, Failed, Machine, NotRun, require
+
+TIMED = ("multigpu", "multigpu_torchrun", "multinode", "multinode_tuned")
+
+
+def batch_size(machine: Machine) -> list[object]:
+    """As run_example.sh does, keep an epoch of the sample to enough steps."""
+    return ["--batch_size", max(1, min(32, 128 // machine.devices))]
+
+
+def run_example(example: Example, machine: Machine) -> str:
+    script, name = ROOT / example.folder / example.script, example.script.removesuffix(".py")
+    out = machine.directory / example.folder / "runs" / name
+    words: list[object] = [out.parents[1] / w if w.startswith("runs/") else w for w in example.words()]
+    words += ["--device", machine.kind]
+    words += ["--out", out] if example.distributed and example.folder != "launcher_example" else []
+    words += batch_size(machine) if name in TIMED else []
+
+    if not example.distributed or name in ("single_gpu", "multigpu"):
+        job = machine.python(script, *words)
+    elif example.folder == "rnn_rpc" and machine.devices == 1:
+        # As two nodes, its two processes both take device 0.
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            address = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}", "--nnodes=2"]
+        job, server = (
+            machine.python(
+                "-m",
+                "torch.distributed.run",
+                *address,
+                f"--node-rank={node}",
+                script,
+                *words,
+                GLOO_SOCKET_IFNAME="lo",
+            )
+            for node in range(2)
+        )
+        server.succeeds()
+    else:
+        with_a_server = 1 + min(2, machine.devices)
+        counts = {"rnn_rpc": 2, "ddp_rpc": with_a_server, "parameter_server": with_a_server}
+        job = machine.torchrun(counts.get(example.folder, machine.devices), script, *words)
+
+    printed = job.succeeds()
+    require(not example.distributed or f"{machine.kind}:0" in printed, f"it did not run on {machine.kind}:0")
+    passed, result = example.check(out, printed)
+    require(passed, result)
+    return result
+
+
+def speed(machine: Machine) -> str:
+    raw = machine.directory / "FashionMNIST/raw"  # torchvision's layout, for the plain loop's data set.
+    raw.mkdir(parents=True)
+    for path in SERIES.glob("sample_data/*.gz"):
+        (raw / path.stem).write_bytes(gzip.decompress(path.read_bytes()))
+    words = [5, "--data", machine.directory, *batch_size(machine), "--device", machine.kind, "--out", "plain"]
+    search = os.pathsep.join([str(SERIES), *filter(None, [os.environ.get("PYTHONPATH")])])
+    machine.torchrun(machine.devices, ROOT / "benchmarks/peers/usual.py", *words, PYTHONPATH=search).succeeds()
+
+    def rate(out: str) -> float:
+        return statistics.median(row["samples_per_s"] for row in machine.metrics(out)[1:])  # After a warm-up.
+
+    try:
+        plain, lessons = rate("plain"), [rate(f"{SERIES.name}/runs/{name}") for name in TIMED]
+    except FileNotFoundError as error:
+        raise NotRun("lessons 2 to 5 must have run first") from error
+    except statistics.StatisticsError as error:
+        raise Failed("a lesson stopped in its first epoch") from error
+    ratios = ", ".join(f"{lesson / plain:.2f}" for lesson in lessons)
+    return f"plain DDP loop {plain:,.0f} samples/s; lessons 2 to 5 at {ratios} times that"

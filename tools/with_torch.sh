@@ -1,0 +1,19 @@
+#!/usr/bin/env bash
+# Usage: tools/with_torch.sh newest|VERSION
+# Runs every example and the quick tests on another PyTorch, which uv installs in .venv-newest or .venv-VERSION.
+set -euo pipefail
+# shellcheck source=environment.sh
+source "$(dirname -- "${BASH_SOURCE[0]}")/environment.sh"
+(($# == 1)) || fail "name a version of torch, or newest."
+use_requirements "$root/tests/requirements.txt"
+cd -- "$root"
+
+wanted=torch
+[[ $1 == newest ]] || wanted=torch==$1
+[[ -x .venv-$1/bin/python ]] || "$PYTHON" -m uv venv --quiet --python "$PYTHON" ".venv-$1"
+"$PYTHON" -m uv pip install --quiet --upgrade --python ".venv-$1" --requirement tests/requirements.txt "$wanted"
+
+PYTHON=$root/.venv-$1/bin/python
+"$PYTHON" -c 'import torch; print("== torch", torch.__version__)'
+./run_distributed_examples.sh --no-warnings
+"$PYTHON" -m pytest -m quick
