@@ -33,7 +33,7 @@ def ddp_setup(device: torch.device, timeout: timedelta, rank: int, world_size: i
         torch.accelerator.set_device_index(device.index)  # The index is the local rank.
     backend = dist.get_default_backend_for_device(device)
     store = dist.FileStore(f"{directory}/store", world_size)  # Meeting in a file needs no port.
-    bound = None if device.type == "cpu" else device  # Unless it is told, NCCL guesses the group's device.
+    bound = None if device.type == "cpu" else device  # Or the backend guesses the group's device.
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=world_size, timeout=timeout, device_id=bound
     )

@@ -33,7 +33,7 @@ def ddp_setup(device: torch.device, timeout: timedelta) -> None:
     backend = dist.get_default_backend_for_device(device)
     # Not the default env://, whose store still lists the dead workers after a restart.
     store, rank, world_size = restart_safe_store(timeout, device.type)
-    bound = None if device.type == "cpu" else device  # Unless it is told, NCCL guesses the group's device.
+    bound = None if device.type == "cpu" else device  # Or the backend guesses the group's device.
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=world_size, timeout=timeout, device_id=bound
     )

@@ -8,12 +8,10 @@ The numbered comments are the pieces that README.md goes through.
 import argparse
 import functools
 import os
-import random
 import signal
 import sys
 import threading
 import time
-import uuid
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -32,7 +30,7 @@ def restart_safe_store(timeout: timedelta) -> tuple[dist.Store, int, int]:
     # 2. After a restart, torchrun's store still holds the dead workers' addresses, so move to keys under a
     # new token. Each rank asks for it with a random nonce, which no earlier attempt can have answered.
     store, rank, world_size = next(dist.rendezvous("env://", timeout=timeout))
-    token, deadline = uuid.uuid4().hex, time.monotonic() + timeout.total_seconds()
+    token, deadline = os.urandom(16).hex(), time.monotonic() + timeout.total_seconds()
     if rank > 0:
         store.set(f"nonce/{rank}", token)
         token = store.get(f"answer/{token}").decode()
@@ -53,19 +51,17 @@ def ddp_setup(name: str, timeout: timedelta) -> torch.device:
     # 1. The device comes first, by LOCAL_RANK: a group that is made before it puts every process on device 0.
     found = torch.accelerator.current_accelerator(check_available=True)
     kind = name if name != "auto" else found.type if found and found.type != "mps" else "cpu"
-    device = torch.device("cpu")
+    device = torch.device("cpu" if kind == "cpu" else f"{kind}:{os.environ['LOCAL_RANK']}")
     if kind != "cpu":
         devices = torch.accelerator.device_count() if found and found.type == kind else 0
         if devices < int(os.environ["LOCAL_WORLD_SIZE"]):
             sys.exit(f"error: this node has {devices} {kind} devices. Start as many, or use --device cpu.")
-        device = torch.device(kind, int(os.environ["LOCAL_RANK"]))
         torch.accelerator.set_device_index(device.index)
-    if os.environ["WORLD_SIZE"] == os.environ["LOCAL_WORLD_SIZE"] and sys.platform == "linux":
-        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # One machine needs no network.
-            os.environ.setdefault(variable, "lo")
     backend = dist.get_default_backend_for_device(device)
+    if os.environ["WORLD_SIZE"] == os.environ["LOCAL_WORLD_SIZE"] and sys.platform == "linux":
+        os.environ.setdefault(f"{backend.upper()}_SOCKET_IFNAME", "lo")  # One machine needs no network.
     store, rank, world_size = restart_safe_store(timeout)
-    bound = None if device.type == "cpu" else device  # Unless it is told, NCCL guesses the group's device.
+    bound = None if device.type == "cpu" else device  # Or the backend guesses the group's device.
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=world_size, timeout=timeout, device_id=bound
     )
@@ -79,9 +75,8 @@ def exit_with_launcher(launcher: int) -> None:
 
 
 def seed_from(*position: int) -> None:
-    # 5. Random state that follows from the position needs no saving. Seed NumPy here too, if you use it.
+    # 5. Random state that follows from the position needs no saving. Seed NumPy and `random` too, if used.
     torch.manual_seed(hash(position) % 2**63)
-    random.seed(hash(position))
 
 
 def make_data() -> tuple[TensorDataset, TensorDataset]:
@@ -108,12 +103,18 @@ def evaluate(module: nn.Module, test: Any, device: torch.device, batch_size: int
     return [loss.item() / counts[1].item(), counts[0].item() / counts[1].item()]
 
 
+def on_cpu(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: on_cpu(item) for key, item in value.items()}
+    return value.cpu() if isinstance(value, torch.Tensor) else value
+
+
 def save_atomically(value: dict[str, Any], path: Path) -> None:
     # 6. A kill or a full disk in the middle of torch.save(value, path) would destroy the last good file.
     if dist.get_rank() == 0:
         path.parent.mkdir(parents=True, exist_ok=True)
         with open(temporary := path.with_name(f".{path.name}.tmp"), "wb") as file:
-            torch.save(value, file)
+            torch.save(on_cpu(value), file)
             file.flush()
             os.fsync(file.fileno())
         os.replace(temporary, path)
@@ -200,7 +201,7 @@ def main(args: argparse.Namespace) -> None:
         test_loss, accuracy = evaluate(module, test, device, len(mine[0]))
         say(f"epoch {epoch} | test loss {test_loss:.4f} | accuracy {accuracy:.2%}")
 
-    save_atomically(module.cpu().state_dict(), args.out / "checkpoint.pt")
+    save_atomically(module.state_dict(), args.out / "checkpoint.pt")
     dist.barrier()  # No rank leaves while another may still need its connections.
     dist.destroy_process_group()
 

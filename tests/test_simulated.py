@@ -84,9 +84,7 @@ def test_no_script_is_left_out():
     predictors = {script.with_name(words[0]) for script, words in PREDICTORS.items()}
     tested = {*SCRIPTS, *predictors, LESSON_1, LESSON_2, jobs.ONE_FILE, LAUNCHER, SPARSE}
     assert {path for path in scripts if '"__main__"' in path.read_text()} == tested
-    assert not any(
-        re.search("cuda|nccl(?!_SOCKET_IFNAME)", path.read_text(), re.I) for path in jobs.SERIES.glob("*.py")
-    )
+    assert not any(re.search("cuda|nccl", path.read_text(), re.I) for path in jobs.SERIES.glob("*.py"))
 
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: f"{path.parent.name}/{path.name}")

@@ -18,7 +18,7 @@ def torch_state() -> bytes:
 
 
 def numpy_state() -> Any:
-    bits = np.random.get_bit_generator()
+    bits = np.random.mtrand.get_bit_generator()
     if isinstance(bits, np.random.MT19937):  # Its 625 words, read in place: asking costs as much as 10 samples.
         return ctypes.string_at(bits.ctypes.state_address, 625 * 4)
     return bits.state
