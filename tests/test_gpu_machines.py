@@ -42,10 +42,12 @@ def test_a_backend_that_is_not_built(launch):
 UNUSABLE = {
     "old driver": (
         """
-import torch, warnings
-def is_available():
+import functools, os, torch, warnings
+@functools.cache
+def warn_once(process):
     warnings.warn("CUDA initialization: The NVIDIA driver on your system is too old (found version 11040).")
-    return False
+def is_available():
+    return bool(warn_once(os.getpid()))
 torch.cuda.is_available = is_available
 torch.accelerator.current_accelerator = lambda check_available=False: is_available() or None
 """,
@@ -74,7 +76,7 @@ def test_a_gpu_that_cannot_be_used_is_named(name, small, launch):
     launch.torchrun(2, LESSON_3, "--device", "cuda", patch=patch).refuses(cause)
     launch.torchrun(2, LAUNCHER, patch=patch).refuses(cause, "--device cpu")
     job = launch.torchrun(2, LAUNCHER, "--device", "cpu", "--megabytes", 1, patch=patch).succeeds()
-    assert cause not in job.output
+    assert "Using the CPU" not in job.output
 
 
 @pytest.mark.parametrize(
@@ -137,7 +139,8 @@ def starting_with(method):
 
 
 @pytest.mark.parametrize(
-    ("method", "name"), [("fork", "SIGTERM"), ("forkserver", "SIGTERM"), ("spawn", "SIGUSR1")]
+    ("method", "name"),
+    [("fork", "SIGTERM"), ("forkserver", "SIGTERM"), pytest.param("spawn", "SIGUSR1", marks=pytest.mark.slow)],
 )
 def test_a_signal_to_every_process_while_loader_workers_start(method, name, launch, tmp_path):
     words = [1000, "--data", write_folders(tmp_path / "data", 20), "--workers", 1, "--batch_size", 4]

@@ -50,7 +50,7 @@ def test_all_five_lessons_agree_and_it_predicts(name, launch, tmp_path):
 @pytest.mark.parametrize("name", READY)
 def test_a_kill_and_a_signal_change_no_bit(name, launch, tmp_path):
     folder, words = ready_task(name, tmp_path)
-    words = [2, *words, "--batch_size", 8]
+    words = [2, *words, "--batch_size", 8, "--workers", 0]
     launch.torchrun(3, folder / LESSON_3.name, *words, "--out", "unbroken").succeeds()
     steps = metrics(tmp_path / "unbroken")[0]["step"]
     words += ["--out", "out"]

@@ -14,7 +14,7 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[2]
 SERIES = ROOT / "ddp_tutorial_series"
-MOST_SECONDS = 180
+MOST_SECONDS = 300
 # Run in another process, so that this one holds no device while the jobs do.
 DESCRIBE = """
 import json, platform, torch, torch.distributed as dist

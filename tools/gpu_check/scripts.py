@@ -24,6 +24,7 @@ def run_example(example: Example, machine: Machine) -> str:
     words += ["--device", machine.kind]
     words += ["--out", out] if example.distributed and example.folder != "launcher_example" else []
     words += batch_size(machine) if name in TIMED else []
+    words += ["--epochs", 1] if script == ROOT / "rnn_rpc/main.py" else []  # That beats unigrams already.
 
     if not example.distributed or name in ("single_gpu", "multigpu"):
         job = machine.python(script, *words)
