@@ -150,6 +150,13 @@ def lstm_cell(input_gates, hidden_gates, cell, input_bias=0, hidden_bias=0):
     return leave.sigmoid() * cell.tanh(), cell, cell.detach()
 
 
+def autocast_linear(*tensors):
+    """Of all operations, only this one is cast."""
+    dtype = torch.get_autocast_dtype("sim")
+    with torch.autocast("sim", enabled=False):
+        return torch.nn.functional.linear(*(t if t is None else t.to(dtype) for t in tensors))
+
+
 def register_device(devices, first):
     def seed(value):
         torch.default_generator.manual_seed(value)  # Its random numbers are drawn on the CPU.
@@ -180,6 +187,9 @@ def register_device(devices, first):
         "_copy_from", lambda source, target, _=False: compute(aten.copy_.default, target, source), "PrivateUse1"
     )
     kernels.impl("_thnn_fused_lstm_cell", lstm_cell, "AutogradPrivateUse1")
+    libraries.append(everything := torch.library.Library("_", "IMPL"))
+    everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    kernels.impl("linear", autocast_linear, "AutocastPrivateUse1")
 
 
 def patch_accelerator(devices):

@@ -25,7 +25,8 @@ def one_process_with_every_device(machine: Machine) -> str:
 def equals_one_cpu_process(machine: Machine) -> str:
     import torch
 
-    words = [1, "--optimizer", "sgd", "--dropout", 0, "--global_batch_size", 100]  # 50 steps.
+    # 50 steps. With the cnn, a rounding that tips one maximum can grow past the bound on any hardware.
+    words = [1, "--model", "mlp", "--optimizer", "sgd", "--dropout", 0, "--global_batch_size", 100]
     jobs = [
         machine.torchrun(processes, LESSON_4, *words, "--device", kind, "--out", kind, NVIDIA_TF32_OVERRIDE="0")
         for processes, kind in ((1, "cpu"), (machine.devices, machine.kind))
