@@ -76,7 +76,7 @@ def test_finetune_starts_from_a_file_keeps_its_stem_and_has_two_rates(file, laun
         if (name := name.removeprefix("backbone.")) in given:
             assert value.equal(given[name]) == name.startswith(("conv1", "bn1", "layer1")), name
     backbone, head = snapshot(out)["OPTIMIZER_STATE"]["param_groups"]
-    assert backbone["lr"] == pytest.approx(head["lr"] / 10)
+    assert backbone["lr"] == pytest.approx(0.3 * head["lr"])
 
     launch.python(folder / LESSON_1.name, *words, "--weights", file, "--model", "resnet34").refuses("resnet34")
     (tmp_path / file).write_bytes(b"not weights")

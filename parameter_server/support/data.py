@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from .errors import UsageError
 from .fingerprint import fingerprint
@@ -54,7 +54,8 @@ class Data:
         return zip(batches, map(torch.numel, rows), strict=True)
 
     def first_batch(self, size: int, device: torch.device, args: Namespace) -> Batch:
-        ((batch, _),) = self.load(self.train, [torch.arange(min(size, len(self.train)))], device, args)
+        row = torch.arange(min(size, len(self.train)))
+        (batch,) = load_batches(self.train, [row], device, args, collate=self.collate or default_collate)
         return batch
 
     def fingerprints(self, workers: int) -> dict[str, Any]:
