@@ -11,7 +11,8 @@ cd -- "$root"
 wanted=torch
 [[ $1 == newest ]] || wanted=torch==$1
 [[ -x .venv-$1/bin/python ]] || "$PYTHON" -m uv venv --quiet --python "$PYTHON" ".venv-$1"
-"$PYTHON" -m uv pip install --quiet --upgrade --python ".venv-$1" --requirement tests/requirements.txt "$wanted"
+"$PYTHON" -m uv pip install --quiet --upgrade --compile-bytecode --python ".venv-$1" \
+  --requirement tests/requirements.txt "$wanted"
 
 PYTHON=$root/.venv-$1/bin/python
 "$PYTHON" -c 'import torch; print("== torch", torch.__version__)'
