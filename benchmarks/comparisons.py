@@ -65,7 +65,7 @@ class Plan:
         return Comparison(f"Lesson 3, `{model}`", runs, targets | more, most_rounds=3)
 
     def own_dataset(self, kind: str, share: float, *more: Any) -> Comparison:
-        by_hand = ("peers/usual.py", "mlp", share, "--tuned", *more)
+        by_hand: tuple[Any, ...] = ("peers/usual.py", "mlp", share, "--tuned", *more)
         runs = {
             "lesson 3": self.series("peers/own_dataset.py", "mlp", share, "--workers", 0, *more),
             "hand-written loop": self.series(*by_hand),
