@@ -8,6 +8,7 @@ The last --servers ranks are the servers. The others are trainers.
 
 from __future__ import annotations
 
+import os
 from argparse import Namespace
 from datetime import timedelta
 from pathlib import Path
@@ -27,19 +28,22 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from features import UNSEEN, Split, load_splits
 from hybrid_model import HybridModel, build_head, build_table, shard_rows
 from support import process
-from support.cli import SAMPLE_DATA, Parser, count, number
+from support.cli import SAMPLE_DATA, Parser, count, up_to
 from support.collectives import gather
 from support.errors import UsageError, one_line_errors
 from support.heartbeat import watching_peers
+from support.limits import require_memory
 from support.parts import Part, StandIn, collect_state, own_module
-from support.printing import Percent, say, show_progress
+from support.printing import Percent, say
 from support.progress import Progress, seed_from
 from support.rendezvous import restart_safe_store
 from support.resuming import Snapshots, throwaway_step
-from support.rpc_job import publish, role_device, rpc_options
+from support.rpc_job import publish, published, role_device, rpc_options
 from support.rpc_launch import launch
 from support.run_directory import RunDirectory
 from support.shuffle import shuffled_batches
+from support.step_log import StepLog
+from support.watchdog import feed_watchdog, watchdog
 from table import add_format_arguments
 
 OPTIMIZERS = {"adagrad": torch.optim.Adagrad, "sgd": torch.optim.SGD}  # Adam takes no sparse gradients.
@@ -70,10 +74,10 @@ def train(
     device, global_batch = next(model.parameters()).device, args.batch_size * trainers.size()
     batches = shuffled_batches(len(data), global_batch, args.seed, progress.epoch)
     seed_from(device, args.seed, progress.epoch, trainers.rank())
-    loss_sum = 0.0
+    log = StepLog(progress, len(batches), args.epochs, args)
 
     model.train()
-    for samples in show_progress(batches[:, trainers.rank() :: trainers.size()], len(batches), progress.epoch):
+    for samples in batches[:, trainers.rank() :: trainers.size()]:
         ids, offsets, labels = data.batch(samples)
         with dist_autograd.context() as context:
             loss = F.cross_entropy(model(ids, offsets), labels.to(device))
@@ -83,9 +87,10 @@ def train(
         # A server updates once all trainers have stepped. Waiting for this sum puts the next look-up after it.
         total = loss.detach() * len(labels)
         dist.all_reduce(total, group=trainers)
-        loss_sum += total.item()
         progress.advance(global_batch)
-    progress.add_loss(loss_sum)
+        log.add(total.item(), published().optimizer, global_batch)
+    progress.add_loss(log.take_loss())
+    progress.trained = True
 
 
 @torch.no_grad()
@@ -101,6 +106,7 @@ def evaluate(model: HybridModel, data: Split, trainers: dist.ProcessGroup) -> di
             loss_sum += F.cross_entropy(logits, labels, ignore_index=UNSEEN, reduction="sum")
             counts[0] += (logits.argmax(dim=1) == labels).sum()
             counts[1] += len(labels)
+            feed_watchdog()
     dist.all_reduce(loss_sum, group=trainers)
     dist.all_reduce(counts, group=trainers)
     correct, seen = counts.tolist()
@@ -120,8 +126,8 @@ def build_part(trainers: int, device: torch.device, results: RunDirectory, args:
     publish(part)
     snapshots = Snapshots(results)
     snapshots.require_one_job()
-    if snapshot := snapshots.load_newest():
-        part.load(snapshot, rows)
+    if snapshot := snapshots.load_part((part.prefix, rows), into=part.state()):
+        part.load(snapshot)
         return snapshots.resume(snapshot, args.epochs)
     return Progress()
 
@@ -146,20 +152,29 @@ def run_trainer(
     optimizer = dist_optim.DistributedOptimizer(StandIn, parameters, trainer=trainers.rank())
     snapshots = Snapshots(results)
 
-    while progress.epochs_run < args.epochs:
-        train(model, optimizer, splits[0], progress, trainers, args)
-        # The bare head, because the trainers' shares of the held-out rows differ in length.
-        progress.finish_epoch(**evaluate(HybridModel(shards, args.table_rows, head), splits[1], trainers))
-        results.log_epoch(progress)
+    def save() -> None:
         if results.writer:  # The others cannot change the table meanwhile: a step needs every trainer.
             weights, states = collect_state(["trainer0", *servers])
             snapshots.save(progress.state_dict() | {"MODEL_STATE": weights, "OPTIMIZER_STATE": states})
+
+    while progress.epochs_run < args.epochs:
+        if not progress.trained:
+            train(model, optimizer, splits[0], progress, trainers, args)
+            save()  # So that a failed evaluation costs no training.
+            dist.barrier(trainers)
+        # The bare head, because the trainers' shares of the held-out rows differ in length.
+        progress.finish_epoch(**evaluate(HybridModel(shards, args.table_rows, head), splits[1], trainers))
+        results.log_epoch(progress)
+        save()
     if results.writer:
-        results.save_checkpoint(collect_state(["trainer0", *servers])[0])
+        results.save_checkpoint(collect_state(["trainer0", *servers], weights_only=True)[0])
 
 
 @one_line_errors
 def main(args: Namespace) -> None:
+    if os.environ.get("RANK", "0") == "0":  # It gathers the table for a snapshot.
+        table_bytes = 4 * args.table_rows * args.embedding_dim * (2 if args.optimizer == "adagrad" else 1)
+        require_memory(table_bytes, "the table", "Lower --table_rows or --embedding_dim.")
     rank, world_size = launch(args, args.trainers + args.servers)
     args.trainers = world_size - args.servers
     if args.trainers < 1:
@@ -180,14 +195,15 @@ def main(args: Namespace) -> None:
         progress = build_part(args.trainers, device, results, args)
         dist.barrier(everyone)
         if isinstance(trainers, dist.ProcessGroup):  # Only its members got a real group.
-            run_trainer(splits, results, progress, trainers, args)
+            with watchdog(args.timeout):  # The heartbeat of a trainer that loops for ever goes on.
+                run_trainer(splits, results, progress, trainers, args)
         # A server has no loop. Its RPC threads answer calls until the trainers have finished.
     dist.destroy_process_group()
 
 
 def arguments() -> Parser:
     parser = Parser(__doc__)
-    rows = number(int, lambda n: 1024 <= n < 2**32, "a whole number from 1024 up to 2**32")
+    rows = up_to(2**32 - 1, least=1024)
     parser.add_argument(
         "--data", type=Path, default=SAMPLE_DATA / "topics.csv", help="CSV or TSV, gzipped or not"
     )
@@ -199,9 +215,11 @@ def arguments() -> Parser:
     parser.add_argument("--trainers", type=count, default=2, help="to start, without torchrun")
     parser.add_argument("--epochs", type=count, default=5, help="epochs to train in all")
     parser.add_argument("--table_rows", type=rows, default=2**17, help="rows that features are hashed to")
-    parser.add_argument("--embedding_dim", type=count, default=64, help="numbers in a row")
+    parser.add_argument("--embedding_dim", type=up_to(65_536), default=64, help="numbers in a row")
     parser.add_training(batch_size=32, dropout=0.3, rates={"adagrad": 0.1, "sgd": 2.0})
     parser.add_timeout()
+    parser.add_resuming()
+    parser.uses_memory("table_rows", "embedding_dim")
     parser.may_change("epochs", "servers", "trainers")
     # What these lead to is compared, and a server needs none of them.
     parser.per_node("data", "test_data", "label", "columns", "no_header", "delimiter", "quotes", "encoding")

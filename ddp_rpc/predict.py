@@ -13,7 +13,7 @@ from hybrid_model import LocalModel
 from support.cli import Parser
 from support.devices import single_device
 from support.errors import UsageError, one_line_errors
-from support.finished_run import load_run, load_weights
+from support.finished_run import RUN_HELP, load_run, load_weights
 from table import add_format_arguments, read_table
 
 
@@ -49,7 +49,7 @@ def main(args: Namespace) -> None:
 
 def arguments() -> Parser:
     parser = Parser(__doc__)
-    parser.add_argument("run_dir", type=Path, help="the --out of a training run")
+    parser.add_argument("run_dir", type=Path, help=RUN_HELP)
     parser.add_argument("file", type=Path, help="a table with the run's feature columns")
     add_format_arguments(parser)
     parser.add_device()

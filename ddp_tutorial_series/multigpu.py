@@ -21,6 +21,7 @@ from support.data import Data, add_up, one_each
 from support.devices import announce, default_processes, local_device
 from support.progress import Progress, scale_learning_rates, seed_from
 from support.run_directory import RunDirectory
+from support.step_log import StepLog
 
 
 def ddp_setup(device: torch.device, timeout: timedelta, rank: int, world_size: int, directory: str) -> None:
@@ -55,9 +56,10 @@ def train(
     loader = data.load(data.train, batches[:, rank::world_size], device, args, progress.epoch)
     # Summed on the device: reading a loss with .item() would make every step wait for it.
     loss_sum = torch.zeros((), device=device)
+    log = StepLog(progress, len(batches), args.total_epochs, args)
 
     model.train()
-    for batch, size in progress.show(loader, len(batches)):
+    for batch, size in loader:
         scale_learning_rates(optimizer, task.schedule(args, progress.done(args.total_epochs, len(data.train))))
         loss = one_each(task.losses(model, batch), size).mean()
         optimizer.zero_grad()
@@ -65,6 +67,7 @@ def train(
         optimizer.step()
         loss_sum.add_(loss.detach(), alpha=size)
         progress.advance(global_batch)
+        log.add(loss, optimizer)
 
     dist.all_reduce(loss_sum)
     progress.add_loss(loss_sum.item())
@@ -103,15 +106,16 @@ def main(rank: int, world_size: int, directory: str, args: Namespace) -> None:
     model = DDP(module, device_ids=device_ids, gradient_as_bucket_view=True, find_unused_parameters=unused)
     optimizer = task.build_optimizer(args, module)
     torch.manual_seed(args.seed + rank)  # Or every rank would drop the same units.
+    data.try_scoring(task, module, device, args)
     progress = Progress()
 
     while progress.epochs_run < args.total_epochs:
         train(model, optimizer, data, progress, device, args)
+        if progress.epoch % args.save_every == 0 or progress.epoch == args.total_epochs:
+            out.save_checkpoint(module.state_dict())  # First, so that a failed evaluation costs nothing.
         # Shards differ in length, so use the bare module: DDP would wait for ranks that have finished.
         progress.finish_epoch(**evaluate(module, data, device, args))
         out.log_epoch(progress)
-        if progress.epochs_run % args.save_every == 0 or progress.epochs_run == args.total_epochs:
-            out.save_checkpoint(module.state_dict())
 
     dist.barrier()  # No rank leaves while another may still need its connections.
     dist.destroy_process_group()

@@ -21,6 +21,7 @@ from support.progress import Progress, scale_learning_rates, seed_from
 from support.rendezvous import restart_safe_store
 from support.resuming import Snapshots, load_optimizer, throwaway_step
 from support.run_directory import RunDirectory
+from support.step_log import StepLog
 
 
 def ddp_setup(device: torch.device, timeout: timedelta) -> None:
@@ -55,9 +56,10 @@ def train(
     loader = data.load(data.train, batches[:, rank::world_size], device, args, progress.epoch)
     # Summed on the device: reading a loss with .item() would make every step wait for it.
     loss_sum = torch.zeros((), device=device)
+    log = StepLog(progress, len(batches), args.total_epochs, args)
 
     model.train()
-    for batch, size in progress.show(loader, len(batches)):
+    for batch, size in loader:
         seed_from(device, args.seed, progress.step, rank)  # So there is no random state to save.
         scale_learning_rates(optimizer, task.schedule(args, progress.done(args.total_epochs, len(data.train))))
         loss = one_each(task.losses(model, batch), size).mean()
@@ -66,9 +68,11 @@ def train(
         optimizer.step()
         loss_sum.add_(loss.detach(), alpha=size)
         progress.advance(global_batch)
+        log.add(loss, optimizer)
 
     dist.all_reduce(loss_sum)
     progress.add_loss(loss_sum.item())
+    progress.trained = True
 
 
 @torch.no_grad()
@@ -95,12 +99,13 @@ def main(args: Namespace) -> None:
     local_rank, local_world_size = torchrun_layout()
     device = local_device(args.device, local_rank, local_world_size)
     ddp_setup(device, timedelta(seconds=args.timeout))
-    announce(device, args.batch_size * dist.get_world_size())
+    global_batch = args.batch_size * dist.get_world_size()
+    announce(device, global_batch)
 
     seed_from(device, args.seed)  # A random split or generated data is then the same on every rank.
     data = task.load_data(args)
     out = RunDirectory(args, data.facts, writer=dist.get_rank() == 0, resumes=True)
-    snapshots = Snapshots(out, data.fingerprints(args.workers))
+    snapshots = Snapshots(out, data.fingerprints(args.workers, args.timeout))
     snapshots.require_one_job()
     torch.manual_seed(args.seed)
     module = task.build_model(args, data.facts).to(device)
@@ -109,11 +114,12 @@ def main(args: Namespace) -> None:
     optimizer = task.build_optimizer(args, module)
     # DDP's first step rounds differently from all the others.
     with throwaway_step(model):
-        task.losses(model, data.first_batch(args.batch_size, device, args)).sum().backward()
+        task.losses(model, data.first_batch(global_batch, dist.get_world_size(), device, args)).sum().backward()
+    data.try_scoring(task, module, device, args)
 
     # To keep more state, such as an average of the weights, add a line here and a line in save().
     progress = Progress()
-    if snapshot := snapshots.load_newest(like=module.state_dict()):
+    if snapshot := snapshots.load_newest(into=module.state_dict()):
         module.load_state_dict(snapshot.pop("MODEL_STATE"))
         load_optimizer(optimizer, snapshot.pop("OPTIMIZER_STATE"))
         progress = snapshots.resume(snapshot, args.total_epochs)
@@ -125,11 +131,15 @@ def main(args: Namespace) -> None:
         snapshots.save(snapshot)
 
     while progress.epochs_run < args.total_epochs:
-        train(model, optimizer, data, progress, device, args)
+        save_is_due = progress.epoch % args.save_every == 0 or progress.epoch == args.total_epochs
+        if not progress.trained:
+            train(model, optimizer, data, progress, device, args)
+        if save_is_due or snapshots.none_saved:
+            save()  # So that a failed evaluation costs no training. The first is the likeliest to fail.
         # Shards differ in length, so use the bare module: DDP would wait for ranks that have finished.
         progress.finish_epoch(**evaluate(module, data, device, args))
         out.log_epoch(progress)
-        if progress.epochs_run % args.save_every == 0 or progress.epochs_run == args.total_epochs:
+        if save_is_due:
             save()
     out.save_checkpoint(module.state_dict())
 
@@ -144,6 +154,7 @@ def arguments() -> Parser:
     parser.add_argument("--find_unused_parameters", action="store_true", help="if a step may skip some")
     parser.may_change("total_epochs", "save_every", "find_unused_parameters")
     parser.add_run()
+    parser.add_resuming()
     parser.add_workers()
     parser.add_timeout()
     task.add_arguments(parser)

@@ -19,7 +19,9 @@ from torch.optim import Optimizer
 
 import task
 from support import process
+from support.best import Best
 from support.cli import Parser, count, one_line_errors, torchrun_layout
+from support.collectives import gather
 from support.data import Data, add_up, one_each
 from support.devices import announce, local_device
 from support.errors import UsageError
@@ -27,7 +29,8 @@ from support.progress import Progress, scale_learning_rates, seed_from
 from support.rendezvous import restart_safe_store
 from support.resuming import Snapshots, load_optimizer, throwaway_step
 from support.run_directory import RunDirectory
-from support.stopping import StopVote, catch_stop_signals
+from support.step_log import StepLog
+from support.stopping import StopVote
 from support.writers import elect_writer
 
 
@@ -71,19 +74,11 @@ def train(
     batches = data.shuffled_batches(global_batch, args.seed, progress.epoch, progress.samples)
     # Every rank has the same table of batches, and loads only its own columns.
     loader = data.load(data.train, batches[:, rank::world_size], device, args, progress.epoch)
-    # Kept on the device: reading a loss with .item() would make every step wait for it.
-    step_losses = torch.zeros(len(batches), device=device)
-
-    def collect_loss() -> None:
-        # In float64, the total does not depend on where snapshots divided the epoch. Not every device has it.
-        sums = [step_losses.cpu().double().sum().item()] * world_size
-        dist.all_gather_object(sums, sums[rank])
-        progress.add_loss(sum(sums))
-        step_losses.zero_()
+    log = StepLog(progress, len(batches), args.total_epochs, args)
 
     model.train()
-    for i, (batch, size) in enumerate(progress.show(loader, len(batches))):
-        vote.cast()
+    for batch, size in loader:
+        vote.begin_step()
         seed_from(device, args.seed, progress.step, rank)  # So there is no random state to save.
         scale_learning_rates(optimizer, task.schedule(args, progress.done(args.total_epochs, len(data.train))))
         loss = one_each(task.losses(model, batch), size).sum()
@@ -91,17 +86,18 @@ def train(
         # DDP averages over ranks. This makes it the mean over samples, even when their shares are unequal.
         (loss * (world_size / global_batch)).backward()
         optimizer.step()
-        step_losses[i] = loss.detach()
         progress.advance(global_batch)
+        log.add(loss, optimizer, size)
 
         stopping = vote.result()
         if stopping or (args.save_every_steps and progress.step % args.save_every_steps == 0):
-            collect_loss()
+            progress.add_loss(sum(gather(log.take_loss(), args.timeout)))
             save()
         if stopping:
             vote.leave(progress)
 
-    collect_loss()
+    progress.add_loss(sum(gather(log.take_loss(), args.timeout)))
+    progress.trained = True
 
 
 @torch.no_grad()
@@ -116,25 +112,25 @@ def evaluate(model: nn.Module, data: Data, device: torch.device, args: Namespace
     model.eval()
     seed_from(device, args.seed, dist.get_rank())
     totals = add_up(task.totals(model, batch) | {"test_count": size} for batch, size in loader)
-    shards = [totals] * dist.get_world_size()
-    dist.all_gather_object(shards, totals)  # Not all_reduce: a rank without samples has no tensors to add.
-    totals = add_up(shards)
+    totals = add_up(gather(totals, args.timeout))  # Not all_reduce: a rank without samples has no tensors.
     seen = int(totals.pop("test_count"))
     return task.scores(totals, seen) | {"test_count": seen}
 
 
 @one_line_errors
 def main(args: Namespace) -> None:
+    vote = StopVote()  # First: from here on, a signal means save and stop.
     # The local rank picks a device on this node. The global rank picks a share of the data.
     local_rank, local_world_size = torchrun_layout()
     device = local_device(args.device, local_rank, local_world_size)
     ddp_setup(device, timedelta(seconds=args.timeout))
-    announce(device, global_batch_size(args))
+    vote.join(args.timeout)
+    announce(device, global_batch := global_batch_size(args))
 
     seed_from(device, args.seed)  # A random split or generated data is then the same on every rank.
     data = task.load_data(args)
     out = RunDirectory(args, data.facts, writer=elect_writer(args.out, args.timeout), resumes=True)
-    snapshots = Snapshots(out, data.fingerprints(args.workers))
+    snapshots = Snapshots(out, data.fingerprints(args.workers, args.timeout))
     snapshots.require_one_job()
     torch.manual_seed(args.seed)
     module = task.build_model(args, data.facts).to(device)
@@ -143,31 +139,41 @@ def main(args: Namespace) -> None:
     optimizer = task.build_optimizer(args, module)
     # DDP's first step rounds differently from all the others.
     with throwaway_step(model):
-        task.losses(model, data.first_batch(args.batch_size, device, args)).sum().backward()
+        task.losses(model, data.first_batch(global_batch, dist.get_world_size(), device, args)).sum().backward()
+    best = Best(out, data.try_scoring(task, module, device, args))
 
     # To keep more state, such as an average of the weights, add a line here and a line in save().
     progress = Progress()
-    if snapshot := snapshots.load_newest(like=module.state_dict()):
+    if snapshot := snapshots.load_newest(into=module.state_dict()):
         module.load_state_dict(snapshot.pop("MODEL_STATE"))
         load_optimizer(optimizer, snapshot.pop("OPTIMIZER_STATE"))
+        best.state = snapshot.get("BEST", {})
         progress = snapshots.resume(snapshot, args.total_epochs, mid_epoch=True)
 
     def save() -> None:
         snapshot = progress.state_dict()
         snapshot["MODEL_STATE"] = module.state_dict()
         snapshot["OPTIMIZER_STATE"] = optimizer.state_dict()
+        snapshot["BEST"] = best.state
         snapshots.save(snapshot)
 
-    with catch_stop_signals(args.timeout) as vote:
-        while progress.epochs_run < args.total_epochs:
+    while progress.epochs_run < args.total_epochs and not best.out_of_patience(progress):
+        save_is_due = progress.epoch % args.save_every == 0 or progress.epoch == args.total_epochs
+        if not progress.trained:
             train(model, optimizer, data, progress, device, args, vote, save)
+        if save_is_due:
+            save()  # Before the evaluation, so that not even a kill in it costs any training.
+        with vote.at_rest(progress, save):
             # Shards differ in length, so use the bare module: DDP would wait for ranks that have finished.
-            progress.finish_epoch(**evaluate(module, data, device, args))
-            out.log_epoch(progress)
-            if progress.epochs_run % args.save_every == 0 or progress.epochs_run == args.total_epochs:
-                save()
-        out.save_checkpoint(module.state_dict())
+            scores = evaluate(module, data, device, args)
+        progress.finish_epoch(**scores)
+        out.log_epoch(progress)
+        if best.keep_if_better(progress, module.state_dict()) or save_is_due:
+            save()
+    save()  # After an early stop. It writes nothing if there is nothing new.
+    out.save_checkpoint(module.state_dict())
 
+    vote.close()
     dist.barrier()  # No rank leaves while another may still need its connections.
     dist.destroy_process_group()
 
@@ -181,7 +187,10 @@ def arguments() -> Parser:
     parser.add_argument("--global_batch_size", type=count, help="samples a step in all; overrides --batch_size")
     parser.may_change("save_every_steps", "global_batch_size")
     parser.may_change("total_epochs", "save_every", "find_unused_parameters")
+    parser.uses_memory("global_batch_size")
+    Best.add_arguments(parser)
     parser.add_run()
+    parser.add_resuming()
     parser.add_workers()
     parser.add_timeout()
     task.add_arguments(parser)

@@ -18,7 +18,9 @@ from torch.optim import Optimizer
 
 import task
 from support import process
+from support.best import Best
 from support.cli import Parser, count, one_line_errors, positive, torchrun_layout
+from support.collectives import gather
 from support.data import Data, add_up, one_each
 from support.devices import announce, local_device
 from support.errors import UsageError
@@ -27,7 +29,8 @@ from support.progress import Progress, scale_learning_rates, seed_from
 from support.rendezvous import restart_safe_store
 from support.resuming import Snapshots, load_optimizer, throwaway_step
 from support.run_directory import RunDirectory
-from support.stopping import StopVote, catch_stop_signals
+from support.step_log import StepLog
+from support.stopping import StopVote
 from support.writers import elect_writer
 
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -85,22 +88,15 @@ def train(
     rows = [part for row in batches[:, rank::world_size] for part in row.tensor_split(args.accumulate)]
     loader = data.load(data.train, rows, device, args, progress.epoch)
     steps = profiled(zip(*[loader] * args.accumulate, strict=True), len(batches), device, args)
-    # Kept on the device: reading a loss with .item() would make every step wait for it.
-    step_losses = torch.zeros(len(batches), device=device)
-
-    def collect_loss() -> None:
-        # In float64, the total does not depend on where snapshots divided the epoch. Not every device has it.
-        sums = [step_losses.cpu().double().sum().item()] * world_size
-        dist.all_gather_object(sums, sums[rank])
-        progress.add_loss(sum(sums))
-        step_losses.zero_()
+    log = StepLog(progress, len(batches), args.total_epochs, args)
 
     model.train()
-    for i, micro_batches in enumerate(progress.show(steps, len(batches))):
-        vote.cast()
+    for micro_batches in steps:
+        vote.begin_step()
         seed_from(device, args.seed, progress.step, rank)  # So there is no random state to save.
         scale_learning_rates(optimizer, task.schedule(args, progress.done(args.total_epochs, len(data.train))))
         optimizer.zero_grad()
+        loss_sum = torch.zeros((), device=device)
         for part, (batch, size) in enumerate(micro_batches, start=1):
             # Only the last micro-batch needs an all-reduce. no_sync must cover the forward pass too.
             with model.no_sync() if part < args.accumulate else nullcontext():
@@ -108,22 +104,24 @@ def train(
                     loss = one_each(task.losses(model, batch), size).sum(dtype=torch.float32)
                 # DDP averages over ranks. This makes it the mean over samples, however they are shared.
                 scaler.scale(loss * (world_size / global_batch)).backward()
-            step_losses[i] += loss.detach()
+            loss_sum += loss.detach()
         if args.clip:
             scaler.unscale_(optimizer)  # The limit is meant for the true gradients.
             nn.utils.clip_grad_norm_(model.parameters(), args.clip)
         scaler.step(optimizer)  # Gradients are equal on all ranks, so all skip an overflow together.
         scaler.update()
         progress.advance(global_batch)
+        log.add(loss_sum, optimizer, sum(size for _, size in micro_batches))
 
         stopping = vote.result()
         if stopping or (args.save_every_steps and progress.step % args.save_every_steps == 0):
-            collect_loss()
+            progress.add_loss(sum(gather(log.take_loss(), args.timeout)))
             save()
         if stopping:
             vote.leave(progress)
 
-    collect_loss()
+    progress.add_loss(sum(gather(log.take_loss(), args.timeout)))
+    progress.trained = True
 
 
 @torch.no_grad()
@@ -138,25 +136,25 @@ def evaluate(model: nn.Module, data: Data, device: torch.device, args: Namespace
     model.eval()
     seed_from(device, args.seed, dist.get_rank())
     totals = add_up(task.totals(model, batch) | {"test_count": size} for batch, size in loader)
-    shards = [totals] * dist.get_world_size()
-    dist.all_gather_object(shards, totals)  # Not all_reduce: a rank without samples has no tensors to add.
-    totals = add_up(shards)
+    totals = add_up(gather(totals, args.timeout))  # Not all_reduce: a rank without samples has no tensors.
     seen = int(totals.pop("test_count"))
     return task.scores(totals, seen) | {"test_count": seen}
 
 
 @one_line_errors
 def main(args: Namespace) -> None:
+    vote = StopVote()  # First: from here on, a signal means save and stop.
     # The local rank picks a device on this node. The global rank picks a share of the data.
     local_rank, local_world_size = torchrun_layout()
     device = local_device(args.device, local_rank, local_world_size)
     ddp_setup(device, timedelta(seconds=args.timeout))
-    announce(device, global_batch_size(args))
+    vote.join(args.timeout)
+    announce(device, global_batch := global_batch_size(args))
 
     seed_from(device, args.seed)  # A random split or generated data is then the same on every rank.
     data = task.load_data(args)
     out = RunDirectory(args, data.facts, writer=elect_writer(args.out, args.timeout), resumes=True)
-    snapshots = Snapshots(out, data.fingerprints(args.workers))
+    snapshots = Snapshots(out, data.fingerprints(args.workers, args.timeout))
     snapshots.require_one_job()
     torch.manual_seed(args.seed)
     module = task.build_model(args, data.facts).to(device)
@@ -169,18 +167,20 @@ def main(args: Namespace) -> None:
     optimizer = task.build_optimizer(args, module)
     # Small gradients round to zero in fp16 unless the loss is scaled up. bf16 has the range of fp32.
     scaler = GradScaler(device.type, enabled=args.precision == "fp16")
-    micro_batch = global_batch_size(args) // (dist.get_world_size() * args.accumulate)
+    parts = dist.get_world_size() * args.accumulate
     # DDP's first step rounds differently from all the others.
     with throwaway_step(model), autocast(device, args):
-        task.losses(model, data.first_batch(micro_batch, device, args)).sum().backward()
+        task.losses(model, data.first_batch(global_batch, parts, device, args)).sum().backward()
+    best = Best(out, data.try_scoring(task, module, device, args))
 
     # To keep more state, such as an average of the weights, add a line here and a line in save().
     progress = Progress()
-    if snapshot := snapshots.load_newest(like=module.state_dict()):
+    if snapshot := snapshots.load_newest(into=module.state_dict()):
         module.load_state_dict(snapshot.pop("MODEL_STATE"))
         load_optimizer(optimizer, snapshot.pop("OPTIMIZER_STATE"))
         if snapshot.get("SCALER_STATE"):
             scaler.load_state_dict(snapshot["SCALER_STATE"])
+        best.state = snapshot.get("BEST", {})
         progress = snapshots.resume(snapshot, args.total_epochs, mid_epoch=True)
 
     def save() -> None:
@@ -188,18 +188,26 @@ def main(args: Namespace) -> None:
         snapshot["MODEL_STATE"] = module.state_dict()
         snapshot["OPTIMIZER_STATE"] = optimizer.state_dict()
         snapshot["SCALER_STATE"] = scaler.state_dict()
+        snapshot["BEST"] = best.state
         snapshots.save(snapshot)
 
-    with catch_stop_signals(args.timeout) as vote:
-        while progress.epochs_run < args.total_epochs:
+    while progress.epochs_run < args.total_epochs and not best.out_of_patience(progress):
+        save_is_due = progress.epoch % args.save_every == 0 or progress.epoch == args.total_epochs
+        if not progress.trained:
             train(model, optimizer, scaler, data, progress, device, args, vote, save)
+        if save_is_due:
+            save()  # Before the evaluation, so that not even a kill in it costs any training.
+        with vote.at_rest(progress, save):
             # Shards differ in length, so use the bare module: DDP would wait for ranks that have finished.
-            progress.finish_epoch(**evaluate(module, data, device, args))
-            out.log_epoch(progress)
-            if progress.epochs_run % args.save_every == 0 or progress.epochs_run == args.total_epochs:
-                save()
-        out.save_checkpoint(module.state_dict())
+            scores = evaluate(module, data, device, args)
+        progress.finish_epoch(**scores)
+        out.log_epoch(progress)
+        if best.keep_if_better(progress, module.state_dict()) or save_is_due:
+            save()
+    save()  # After an early stop. It writes nothing if there is nothing new.
+    out.save_checkpoint(module.state_dict())
 
+    vote.close()
     dist.barrier()  # No rank leaves while another may still need its connections.
     dist.destroy_process_group()
 
@@ -220,7 +228,10 @@ def arguments() -> Parser:
     parser.per_node("compile", "profile")
     parser.may_change("save_every_steps", "global_batch_size", "precision", "accumulate", "clip", "compress")
     parser.may_change("total_epochs", "save_every", "find_unused_parameters")
+    parser.uses_memory("global_batch_size")
+    Best.add_arguments(parser)
     parser.add_run()
+    parser.add_resuming()
     parser.add_workers()
     parser.add_timeout()
     task.add_arguments(parser)

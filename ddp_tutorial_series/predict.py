@@ -1,4 +1,4 @@
-"""Predict with a finished run, printing a line for each input. task.py says what an input is.
+"""Predict with a run, printing a line for each input. task.py says what an input is.
 
 python predict.py runs/multigpu_torchrun sample_data/images --probabilities
 """
@@ -13,8 +13,7 @@ import task
 from support.cli import Parser, one_line_errors
 from support.devices import single_device
 from support.errors import UsageError
-from support.finished_run import load_run, load_weights
-from support.run_directory import NOT_FACTS
+from support.finished_run import NOT_FACTS, RUN_HELP, load_run, load_weights
 
 
 @one_line_errors
@@ -28,7 +27,7 @@ def main(args: Namespace) -> None:
         model = task.build_model(args, facts)
     except (AttributeError, KeyError) as error:
         raise UsageError(
-            f"task.py cannot build a model from {args.run_dir / 'run.json'} ({error!r}). "
+            f"task.py cannot build a model from the run.json of {args.run_dir} ({error!r}). "
             "Use the task.py that trained it."
         ) from error
     load_weights(model, weights, args.run_dir)
@@ -41,7 +40,7 @@ def main(args: Namespace) -> None:
 
 def arguments() -> Parser:
     parser = Parser(__doc__)
-    parser.add_argument("run_dir", type=Path, help="the --out of a training run")
+    parser.add_argument("run_dir", type=Path, help=RUN_HELP)
     parser.add_argument("inputs", nargs="+", help="what to predict for, such as image files or directories")
     parser.add_argument(
         "--probabilities", action="store_true", help="print JSON with every class's probability"

@@ -16,6 +16,7 @@ from support.data import Data, add_up, one_each
 from support.devices import announce, single_device
 from support.progress import Progress, scale_learning_rates, seed_from
 from support.run_directory import RunDirectory
+from support.step_log import StepLog
 
 
 def train(
@@ -32,9 +33,10 @@ def train(
     loader = data.load(data.train, batches, device, args, progress.epoch)
     # Summed on the device: reading a loss with .item() would make every step wait for it.
     loss_sum = torch.zeros((), device=device)
+    log = StepLog(progress, len(batches), args.total_epochs, args)
 
     model.train()
-    for batch, size in progress.show(loader, len(batches)):
+    for batch, size in loader:
         scale_learning_rates(optimizer, task.schedule(args, progress.done(args.total_epochs, len(data.train))))
         loss = one_each(task.losses(model, batch), size).mean()
         optimizer.zero_grad()
@@ -42,6 +44,7 @@ def train(
         optimizer.step()
         loss_sum.add_(loss.detach(), alpha=size)
         progress.advance(global_batch)
+        log.add(loss, optimizer)
 
     progress.add_loss(loss_sum.item())
 
@@ -71,14 +74,15 @@ def main(args: Namespace) -> None:
     torch.manual_seed(args.seed)
     module = task.build_model(args, data.facts).to(device)
     optimizer = task.build_optimizer(args, module)
+    data.try_scoring(task, module, device, args)
     progress = Progress()
 
     while progress.epochs_run < args.total_epochs:
         train(module, optimizer, data, progress, device, args)
+        if progress.epoch % args.save_every == 0 or progress.epoch == args.total_epochs:
+            out.save_checkpoint(module.state_dict())  # First, so that a failed evaluation costs nothing.
         progress.finish_epoch(**evaluate(module, data, device, args))
         out.log_epoch(progress)
-        if progress.epochs_run % args.save_every == 0 or progress.epochs_run == args.total_epochs:
-            out.save_checkpoint(module.state_dict())
 
 
 def arguments() -> Parser:
@@ -87,6 +91,7 @@ def arguments() -> Parser:
     parser.add_argument("save_every", nargs="?", type=count, default=1, help="epochs between saves")
     parser.add_run()
     parser.add_workers()
+    parser.add_timeout()
     task.add_arguments(parser)
     return parser
 

@@ -4,6 +4,7 @@ It classifies images. Nothing in it is distributed, so try it with single_gpu.py
 unchanged on a cluster. tasks/ has three more, each of which can take its place.
 """
 
+import functools
 from argparse import Namespace
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,18 +15,18 @@ import torch.nn.functional as F
 from torch import nn
 
 from support import images
-from support.cli import Parser, count, fraction
+from support.cli import Parser, fraction
 from support.data import Data
 from support.image_files import read_image
 from support.image_predictions import classify_images
+from support.limits import require_room_for
 from support.models import MODELS
 from support.printing import Percent
 from support.progress import one_cycle
 
 
 def add_arguments(parser: Parser) -> None:
-    parser.add_argument("--data", help=images.DATA_HELP)
-    parser.add_argument("--image_size", type=count, help="side for folder images (default: theirs, up to 64)")
+    images.add_data_arguments(parser)  # --data, --image_size and --check_images.
     parser.add_argument("--model", choices=MODELS, default="cnn", help="network")
     parser.add_argument("--dropout", type=fraction, default=0.25, help="share of units to drop")
     parser.add_argument("--schedule", choices=["constant", "onecycle"], default="constant", help="of the rate")
@@ -33,7 +34,7 @@ def add_arguments(parser: Parser) -> None:
     parser.set_defaults(workers=2)  # For decoding files. With samples that are quick to fetch, 0 is faster.
     # A resume refuses a change in any flag that is not listed here.
     parser.may_change("dropout", "schedule")
-    parser.per_node("data", "image_size")  # The data itself is compared, so it may move.
+    parser.per_node("image_size")  # These may also differ between nodes. What it leads to is compared.
 
 
 def load_data(args: Namespace) -> Data:
@@ -43,9 +44,10 @@ def load_data(args: Namespace) -> Data:
 
 def build_model(args: Namespace, facts: dict[str, Any]) -> nn.Module:
     """Prediction calls this too, with the settings and facts from run.json."""
-    model = MODELS[args.model](facts["shape"], len(facts["classes"]), args.dropout)
+    build = functools.partial(MODELS[args.model], facts["shape"], len(facts["classes"]), args.dropout)
+    require_room_for(build, "Lower --image_size.")
     # Convolutions and pooling are much faster with each pixel's channels side by side.
-    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return build().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 def build_optimizer(args: Namespace, model: nn.Module) -> torch.optim.Optimizer:

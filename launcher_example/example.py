@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from checks import all_reduce_is_right, exchange_cards, measure_all_reduce, refuse_conflicts, table
 from layout import describe, own_devices, take_cores
 from support import process
-from support.cli import Parser, count, torchrun_layout, whole
+from support.cli import Parser, torchrun_layout, up_to, whole
 from support.collectives import gather
 from support.devices import CPU
 from support.errors import UsageError, one_line_errors
@@ -166,8 +166,11 @@ def arguments() -> Parser:
     parser.add_argument(
         "--json", action="store_true", help="print the findings as JSON, and the text on stderr"
     )
-    parser.add_argument("--megabytes", type=count, default=32, help="size of the all-reduce for bandwidth")
+    parser.add_argument(
+        "--megabytes", type=up_to(16_384), default=32, help="size of the all-reduce for bandwidth"
+    )
     parser.add_argument("--local_rank", type=whole, help="as torch.distributed.launch passes it")
+    parser.uses_memory("megabytes")
     parser.add_device()
     parser.add_timeout(60)
     return parser

@@ -33,7 +33,7 @@ from support.images import add_image_arguments, load_data
 from support.loading import load_batch
 from support.models import build_model
 from support.printing import say
-from support.progress import seed_from
+from support.progress import Progress, seed_from
 from support.rendezvous import restart_safe_store
 from support.resuming import Snapshots, load_optimizer
 from support.rpc_job import publish, role_device, rpc_options
@@ -41,6 +41,8 @@ from support.rpc_launch import add_by_hand_arguments, launch
 from support.run_directory import RunDirectory
 from support.scoring import as_scores, score
 from support.shuffle import require_a_full_batch, shuffled_batches
+from support.transfer import NO_PART, WHOLE
+from support.watchdog import watchdog
 from update_servers import AsyncServer, SyncServer, exchange
 
 SERVERS = {"sync": SyncServer, "async": AsyncServer}
@@ -83,34 +85,54 @@ def train(model: nn.Module, data: ImageData, epoch: int, args: Namespace) -> Non
 def run_trainer(
     model: nn.Module, data: ImageData, results: RunDirectory, everyone: dist.ProcessGroup, args: Namespace
 ) -> None:
-    snapshots = Snapshots(results, data.fingerprints(args.workers))
+    snapshots = Snapshots(results, data.fingerprints(args.workers, args.timeout))
     snapshots.require_one_job()
-    snapshot = snapshots.load_newest()
-    epochs_run = snapshots.resume(snapshot, args.epochs).epochs_run if snapshot else 0
+    snapshot = snapshots.load_part(NO_PART, into={})
+    resumed = snapshots.resume(snapshot, args.epochs) if snapshot else Progress()
     held_out = torch.arange(len(data.test))[dist.get_rank() - 1 :: dist.get_world_size() - 1]
-    for epoch in range(epochs_run + 1, args.epochs + 1):
-        dist.barrier(everyone)  # The server is ready.
-        train(model, data, epoch, args)
-        dist.all_reduce(score(model.eval(), data, held_out, args), group=everyone)
+    weights = [*model.parameters(), *model.buffers()]
+    for epoch in range(resumed.epoch, args.epochs + 1):
+        if epoch >= resumed.epoch + resumed.trained:
+            dist.barrier(everyone)  # The server is ready.
+            with watchdog(args.timeout):  # The heartbeat of a trainer that loops for ever goes on.
+                train(model, data, epoch, args)
+            dist.barrier(everyone)
+        dist.broadcast(newest := flatten(weights), src=0, group=everyone)
+        unflatten(newest, into=weights)
+        with watchdog(args.timeout):
+            totals = score(model.eval(), data, held_out, args)
+        dist.all_reduce(totals, group=everyone)
 
 
 def run_server(
     model: nn.Module, data: ImageData, results: RunDirectory, everyone: dist.ProcessGroup, args: Namespace
 ) -> None:
     server = SERVERS[args.mode](model, dist.get_world_size() - 1, len(data.train), args)
-    snapshots = Snapshots(results, data.fingerprints(args.workers))
+    snapshots = Snapshots(results, data.fingerprints(args.workers, args.timeout))
     snapshots.require_one_job()
-    if snapshot := snapshots.load_newest(like=model.state_dict()):
+    if snapshot := snapshots.load_part(
+        WHOLE, into={"MODEL_STATE": model.state_dict()}, like=model.state_dict()
+    ):
         model.load_state_dict(snapshot.pop("MODEL_STATE"))
         load_optimizer(server.optimizer, snapshot.pop("OPTIMIZER_STATE"))
         server.progress = snapshots.resume(snapshot, args.epochs)
+        server.staleness = snapshot.get("STALENESS", [])
     publish(server)
 
+    def save() -> None:
+        states = {"MODEL_STATE": model.state_dict(), "OPTIMIZER_STATE": server.optimizer.state_dict()}
+        snapshots.save(server.progress.state_dict() | states | {"STALENESS": server.staleness})
+
     while server.progress.epochs_run < args.epochs:
-        server.start_epoch()
-        dist.barrier(everyone)
+        if not server.progress.trained:
+            server.start_epoch()
+            dist.barrier(everyone)
+            dist.barrier(everyone)  # Between these two, RPC threads serve the trainers for an epoch.
+            server.progress.trained = True
+            save()  # So that a failed evaluation costs no training.
+        dist.broadcast(flatten(server.weights), src=0, group=everyone)  # The trainers score these.
         totals = torch.zeros(3, dtype=torch.float64)
-        dist.all_reduce(totals, group=everyone)  # Until the scores come, RPC threads serve the trainers.
+        dist.all_reduce(totals, group=everyone)
         staleness = {
             "max_staleness": max(server.staleness),
             "mean_staleness": statistics.fmean(server.staleness),
@@ -119,8 +141,8 @@ def run_server(
         results.log_epoch(server.progress, unprinted=staleness)
         if args.mode == "async":
             say("  staleness: mean {mean_staleness:.2f}, most {max_staleness}".format(**staleness))
-        states = {"MODEL_STATE": model.state_dict(), "OPTIMIZER_STATE": server.optimizer.state_dict()}
-        snapshots.save(server.progress.state_dict() | states)
+        server.staleness = []
+        save()
     results.save_checkpoint(model.state_dict())
 
 
@@ -153,6 +175,7 @@ def arguments() -> Parser:
     add_image_arguments(parser)
     add_by_hand_arguments(parser)
     parser.add_timeout()
+    parser.add_resuming()
     parser.may_change("epochs", "mode", "max_staleness")
     return parser
 

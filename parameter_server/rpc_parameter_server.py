@@ -42,6 +42,9 @@ from support.rpc_launch import add_by_hand_arguments, launch
 from support.run_directory import RunDirectory
 from support.scoring import as_scores, score
 from support.shuffle import require_a_full_batch, shuffled_batches
+from support.step_log import StepLog
+from support.transfer import NO_PART, WHOLE
+from support.watchdog import watchdog
 
 
 def rpc_setup(device: torch.device, timeout: timedelta) -> None:
@@ -69,6 +72,11 @@ class ParameterServer:
         self.progress, self.samples, self.args = Progress(), samples, args
         self.lock = threading.Lock()  # Held to read or change the weights, never for a whole step.
 
+    def start_epoch(self) -> None:
+        trainers = len(self.copies)
+        steps = self.samples // (self.args.batch_size * trainers) * trainers
+        self.log = StepLog(self.progress, steps, self.args.epochs, self.args)
+
     def forward(self, trainer: int, images: torch.Tensor) -> torch.Tensor:
         own = self.copies[trainer]
         with self.lock:
@@ -87,6 +95,7 @@ class ParameterServer:
             self.optimizer.step()
             self.progress.advance(self.args.batch_size)
             self.progress.add_loss(loss * self.args.batch_size)
+            self.log.add(loss, self.optimizer)
 
 
 def train(server: rpc.RRef, data: ImageData, epoch: int, args: Namespace) -> None:
@@ -101,13 +110,14 @@ def train(server: rpc.RRef, data: ImageData, epoch: int, args: Namespace) -> Non
 
 
 def run_trainer(data: ImageData, results: RunDirectory, everyone: dist.ProcessGroup, args: Namespace) -> None:
-    snapshots = Snapshots(results, data.fingerprints(args.workers))
+    snapshots = Snapshots(results, data.fingerprints(args.workers, args.timeout))
     snapshots.require_one_job()
-    snapshot = snapshots.load_newest()
-    epochs_run = snapshots.resume(snapshot, args.epochs).epochs_run if snapshot else 0
-    for epoch in range(epochs_run + 1, args.epochs + 1):
+    snapshot = snapshots.load_part(NO_PART, into={})
+    resumed = snapshots.resume(snapshot, args.epochs) if snapshot else Progress()
+    for epoch in range(resumed.epoch + resumed.trained, args.epochs + 1):
         dist.barrier(everyone)  # The server is ready.
-        train(rpc.remote("server", published), data, epoch, args)
+        with watchdog(args.timeout):  # The heartbeat of a trainer that loops for ever goes on.
+            train(rpc.remote("server", published), data, epoch, args)
         dist.barrier(everyone)
 
 
@@ -121,21 +131,32 @@ def run_server(
     torch.manual_seed(args.seed)
     model = spread(build_model(args, data.shape, data.classes), devices)
     server = ParameterServer(model, dist.get_world_size() - 1, len(data.train), args)
-    snapshots = Snapshots(results, data.fingerprints(args.workers))
+    snapshots = Snapshots(results, data.fingerprints(args.workers, args.timeout))
     snapshots.require_one_job()
-    if snapshot := snapshots.load_newest(like=model.state_dict()):
+    if snapshot := snapshots.load_part(
+        WHOLE, into={"MODEL_STATE": model.state_dict()}, like=model.state_dict()
+    ):
         model.load_state_dict(snapshot.pop("MODEL_STATE"))
         load_optimizer(server.optimizer, snapshot.pop("OPTIMIZER_STATE"))
         server.progress = snapshots.resume(snapshot, args.epochs)
     publish(server)
 
-    while server.progress.epochs_run < args.epochs:
-        dist.barrier(everyone)
-        dist.barrier(everyone)  # Between these two, the trainers run an epoch.
-        server.progress.finish_epoch(**as_scores(score(model, data, torch.arange(len(data.test)), args)))
-        results.log_epoch(server.progress)
+    def save() -> None:
         states = {"MODEL_STATE": model.state_dict(), "OPTIMIZER_STATE": server.optimizer.state_dict()}
         snapshots.save(server.progress.state_dict() | states)
+
+    while server.progress.epochs_run < args.epochs:
+        if not server.progress.trained:
+            server.start_epoch()
+            dist.barrier(everyone)
+            dist.barrier(everyone)  # Between these two, RPC threads serve the trainers for an epoch.
+            server.progress.trained = True
+            save()  # So that a failed evaluation costs no training.
+        with watchdog(args.timeout):
+            totals = score(model, data, torch.arange(len(data.test)), args)
+        server.progress.finish_epoch(**as_scores(totals))
+        results.log_epoch(server.progress)
+        save()
     results.save_checkpoint(model.state_dict())
 
 
@@ -166,6 +187,7 @@ def arguments() -> Parser:
     add_image_arguments(parser)
     add_by_hand_arguments(parser)
     parser.add_timeout()
+    parser.add_resuming()
     parser.may_change("epochs")
     parser.per_node("num_gpus")
     return parser

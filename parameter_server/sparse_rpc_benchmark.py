@@ -28,10 +28,12 @@ from support.cli import Parser, count, non_negative, positive, whole
 from support.collectives import gather, require_same
 from support.errors import UsageError, one_line_errors
 from support.heartbeat import watching_peers
+from support.limits import require_memory
 from support.rendezvous import restart_safe_store
 from support.rpc_job import publish, role_device, rpc_options
 from support.rpc_launch import add_by_hand_arguments, launch
 from support.run_directory import RunDirectory
+from support.watchdog import feed_watchdog, watchdog
 
 STEPS_A_TURN = 10
 LOCAL_SETTINGS = ("out", "device", "rank", "world_size", "master_addr", "master_port", "timeout")
@@ -66,16 +68,22 @@ def run_trainer(group: dist.ProcessGroup, device: torch.device, args: Namespace)
     trainers = {name: TRAINERS[name](group, device, args) for name in names}
     steps = range(args.warm_up + args.steps)
     # In turns, so that a change in the machine's speed falls on all alike.
-    for start in steps[::STEPS_A_TURN]:
-        batches = [make_batch(args, group.rank(), step) for step in steps[start : start + STEPS_A_TURN]]
-        for trainer in trainers.values():
-            for batch in batches:
-                trainer.train_step(batch)
+    with watchdog(args.timeout):
+        for start in steps[::STEPS_A_TURN]:
+            batches = [make_batch(args, group.rank(), step) for step in steps[start : start + STEPS_A_TURN]]
+            for trainer in trainers.values():
+                for batch in batches:
+                    trainer.train_step(batch)
+                    feed_watchdog()
     return findings(trainers)
 
 
 @one_line_errors
 def main(args: Namespace) -> None:
+    numbers = args.tables * (
+        (args.table_rows + args.hidden_size) * args.embedding_dim + args.batch_size * args.ids
+    )
+    require_memory(8 * numbers, "each trainer", "Lower --table_rows, --batch_size or the other sizes.")
     rank, world_size = launch(args, args.world_size)
     trainer_ranks, timeout = range(args.servers, world_size), timedelta(seconds=args.timeout)
     if not trainer_ranks:
@@ -126,6 +134,7 @@ def arguments() -> Parser:
     parser.add_argument("--seed", type=whole, default=0, help="fixes weights and batches")
     parser.add_argument("--out", type=Path, default="runs/sparse_rpc_benchmark", help="for benchmark.json")
     add_by_hand_arguments(parser)
+    parser.uses_memory("table_rows", "embedding_dim", "batch_size")
     parser.add_device()
     parser.add_timeout()
     return parser

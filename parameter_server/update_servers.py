@@ -14,6 +14,7 @@ from support.flat import flatten, unflatten
 from support.models import build_optimizer, set_learning_rate
 from support.progress import Progress
 from support.rpc_job import published
+from support.step_log import StepLog
 
 
 @async_execution
@@ -40,6 +41,7 @@ class UpdateServer:
     def start_epoch(self) -> None:
         self.handed_out = 0
         self.staleness: list[int] = []
+        self.log: StepLog | None = None
 
     def exchange(self, trainer: int, gradient: torch.Tensor | None, loss: float) -> Future:
         """Take a trainer's gradient. Answer, when it is time, with the weights and its next batch.
@@ -61,9 +63,11 @@ class UpdateServer:
         unflatten(gradient, into=self.gradients + self.weights[len(self.gradients) :])
         epochs_done = self.progress.epochs_run + self.progress.samples / self.samples
         set_learning_rate(self.optimizer, self.args, epochs_done / self.args.epochs)
+        self.log = self.log or StepLog(self.progress, self.batches // batches, self.args.epochs, self.args)
         self.optimizer.step()
         self.progress.advance(batches * self.args.batch_size)
         self.progress.add_loss(loss * batches * self.args.batch_size)
+        self.log.add(loss, self.optimizer)
 
     def answer(self, trainers: list[int]) -> None:
         weights = flatten(self.weights)

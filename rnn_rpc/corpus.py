@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from support.errors import UsageError
+from support.finished_run import earlier_facts
 from support.text_files import read_text
 
 END_OF_LINE, UNKNOWN = "<eos>", "<unk>"  # Always words 0 and 1.
@@ -75,7 +76,8 @@ class Corpus:
     def facts(self) -> dict[str, Any]:
         checksum = zlib.crc32(self.train.numpy().data, zlib.crc32(" ".join(self.vocabulary).encode()))
         summary = f"{len(self.train)} tokens of {len(self.vocabulary)} words, crc {checksum:08x}"
-        return {"data": summary, "tokenize": self.tokenize, "vocabulary": self.vocabulary}
+        held_out = [len(self.test), zlib.crc32(self.test.numpy().data)]
+        return {"data": summary, "held_out": held_out, "tokenize": self.tokenize, "vocabulary": self.vocabulary}
 
     def unigram_perplexity(self) -> float:
         """What word frequencies alone achieve on the held-out text: the score to beat."""
@@ -115,6 +117,8 @@ def load_corpus(args: Namespace) -> Corpus:
     if not kept:
         raise UsageError(f"no word occurs twice in {args.data}. Give more text, or another --tokenize.")
     kept = [0, 1, *kept[: args.vocab_size - 2]]
+    if earlier := earlier_facts(args).get("vocabulary"):  # The weights know those words, by those numbers.
+        kept = [numbers.setdefault(word, len(numbers)) for word in earlier]
     renumber, words = torch.ones(len(numbers), dtype=torch.int32), list(numbers)
     renumber[kept] = torch.arange(len(kept), dtype=torch.int32)
     return Corpus(renumber[train], renumber[test], [words[n] for n in kept], tokenize)

@@ -14,7 +14,7 @@ from rnn import LanguageModel
 from support.cli import Parser, count, positive, whole
 from support.devices import single_device
 from support.errors import one_line_errors
-from support.finished_run import load_run, load_weights
+from support.finished_run import RUN_HELP, load_run, load_weights
 from support.text_files import note
 
 
@@ -44,7 +44,7 @@ def main(args: Namespace) -> None:
 
 def arguments() -> Parser:
     parser = Parser(__doc__)
-    parser.add_argument("run_dir", type=Path, help="the --out of a training run")
+    parser.add_argument("run_dir", type=Path, help=RUN_HELP)
     parser.add_argument("--prompt", default="", help="text to continue")
     parser.add_argument("--words", type=count, default=40, help="how many to add")
     parser.add_argument("--temperature", type=positive, default=0.8, help="lower is more predictable")

@@ -8,6 +8,7 @@ Rank 0 is the trainer and rank 1 the server.
 
 from __future__ import annotations
 
+import functools
 import math
 from argparse import Namespace
 from datetime import timedelta
@@ -25,19 +26,23 @@ from torch.distributed import rpc
 from corpus import PADDING, Corpus, load_corpus, windows
 from rnn import LanguageModel, SplitLanguageModel
 from support import process
-from support.cli import SAMPLE_DATA, Parser, count, number, positive
+from support.cli import SAMPLE_DATA, Parser, count, number, positive, up_to
 from support.collectives import gather
 from support.devices import announce
 from support.errors import UsageError, one_line_errors
+from support.fingerprint import of_checksum
 from support.heartbeat import watching_peers
+from support.limits import require_room_for
 from support.parts import Part, StandIn, collect_state, own_module
-from support.printing import say, show_progress
+from support.printing import say
 from support.progress import Progress, seed_from
 from support.rendezvous import restart_safe_store
 from support.resuming import Snapshots
-from support.rpc_job import publish, role_device, rpc_options
+from support.rpc_job import publish, published, role_device, rpc_options
 from support.rpc_launch import launch
 from support.run_directory import RunDirectory
+from support.step_log import StepLog
+from support.watchdog import feed_watchdog, watchdog
 
 WORKERS = ["trainer", "server"]
 OPTIMIZERS = {"adam": torch.optim.Adam, "sgd": torch.optim.SGD}
@@ -91,9 +96,10 @@ def train(
     for worker in WORKERS:
         rpc.rpc_sync(worker, seed_dropout, args=(args.seed, progress.epoch))
     batches, state = windows(corpus.train, args.batch_size, args.bptt), None
+    log = StepLog(progress, len(batches), args.epochs, args)
 
     model.train()
-    for inputs, targets in show_progress(batches, len(batches), progress.epoch):
+    for inputs, targets in batches:
         tokens = int((targets != PADDING).sum())
         with dist_autograd.context() as context:
             # long() also copies: RPC would send a view together with the whole text behind it.
@@ -102,7 +108,9 @@ def train(
             clip_gradients(context, args.clip)
             optimizer.step(context)
         progress.advance(tokens)
-        progress.add_loss(loss.item())
+        log.add(loss, published().optimizer, tokens)
+    progress.add_loss(log.take_loss())
+    progress.trained = True
 
 
 @torch.no_grad()
@@ -114,6 +122,7 @@ def evaluate(model: torch.nn.Module, corpus: Corpus, args: Namespace) -> dict[st
         loss, state = model(inputs.long(), targets.long(), state)
         loss_sum += loss.item()
         tokens += int((targets != PADDING).sum())
+        feed_watchdog()
     mean = loss_sum / tokens
     return {
         "test_loss": mean,
@@ -124,15 +133,17 @@ def evaluate(model: torch.nn.Module, corpus: Corpus, args: Namespace) -> dict[st
 
 def build_part(rank: int, device: torch.device, results: RunDirectory, args: Namespace) -> Progress:
     """Both workers build the same model, keep their own half, and take its share of any snapshot."""
+    build = functools.partial(LanguageModel, len(results.facts["vocabulary"]), args)
+    require_room_for(build, "Lower --hidden_size, --layers or --vocab_size.")
     torch.manual_seed(args.seed)
-    whole = LanguageModel(len(results.facts["vocabulary"]), args)
+    whole = build()
     name = "core" if rank == 0 else "words"
     module = whole.get_submodule(name).to(device)
     part = Part(name, module, OPTIMIZERS[args.optimizer](module.parameters(), lr=args.lr))
     publish(part)
-    snapshots = Snapshots(results)
+    snapshots = Snapshots(results, {"test": of_checksum(*results.facts["held_out"])})
     snapshots.require_one_job()
-    if snapshot := snapshots.load_newest(like=whole.state_dict()):
+    if snapshot := snapshots.load_part((part.prefix, slice(None)), into=part.state(), like=whole.state_dict()):
         part.load(snapshot)
         return snapshots.resume(snapshot, args.epochs)
     return Progress()
@@ -142,14 +153,20 @@ def run_trainer(corpus: Corpus, results: RunDirectory, progress: Progress, args:
     say(f"{results.facts['data']} | unigram perplexity {corpus.unigram_perplexity():.1f}")
     model = SplitLanguageModel(rpc.remote("server", own_module), own_module())
     optimizer = dist_optim.DistributedOptimizer(StandIn, model.parameter_rrefs())
-    snapshots = Snapshots(results)
-    while progress.epochs_run < args.epochs:
-        train(model, optimizer, corpus, progress, args)
-        progress.finish_epoch(**evaluate(model, corpus, args))
-        results.log_epoch(progress)
+    snapshots = Snapshots(results, {"test": of_checksum(*results.facts["held_out"])})
+
+    def save() -> None:
         weights, states = collect_state(WORKERS)
         snapshots.save(progress.state_dict() | {"MODEL_STATE": weights, "OPTIMIZER_STATE": states})
-    results.save_checkpoint(collect_state(WORKERS)[0])
+
+    while progress.epochs_run < args.epochs:
+        if not progress.trained:
+            train(model, optimizer, corpus, progress, args)
+            save()  # So that a failed evaluation costs no training.
+        progress.finish_epoch(**evaluate(model, corpus, args))
+        results.log_epoch(progress)
+        save()
+    results.save_checkpoint(collect_state(WORKERS, weights_only=True)[0])
 
 
 @one_line_errors
@@ -169,7 +186,8 @@ def main(args: Namespace) -> None:
         progress = build_part(rank, device, results, args)
         dist.barrier(everyone)
         if corpus:
-            run_trainer(corpus, results, progress, args)
+            with watchdog(args.timeout):  # The heartbeat of a trainer that loops for ever goes on.
+                run_trainer(corpus, results, progress, args)
         # The server has no loop. Its RPC threads answer calls until the trainer has finished.
     dist.destroy_process_group()
 
@@ -183,12 +201,14 @@ def arguments() -> Parser:
     parser.add_argument("--tokenize", choices=ways, default="auto", help="spaces leaves split text as it is")
     parser.add_argument("--vocab_size", type=words, default=10_000, help="most words, with <eos> and <unk>")
     parser.add_argument("--epochs", type=count, default=3, help="epochs to train in all")
-    parser.add_argument("--hidden_size", type=count, default=128, help="of the embedding and the LSTM")
-    parser.add_argument("--layers", type=count, default=1, help="of the LSTM")
+    parser.add_argument("--hidden_size", type=up_to(65_536), default=128, help="of the embedding and the LSTM")
+    parser.add_argument("--layers", type=up_to(1000), default=1, help="of the LSTM")
     parser.add_argument("--bptt", type=count, default=20, help="words that gradients flow back through")
     parser.add_argument("--clip", type=positive, default=0.5, help="largest norm of the gradients")
     parser.add_training(batch_size=16, dropout=0.3, rates={"adam": 0.005, "sgd": 5.0})
     parser.add_timeout()
+    parser.add_resuming()
+    parser.uses_memory("bptt", "hidden_size", "vocab_size")
     parser.may_change("epochs", "clip")
     parser.per_node("data", "test_data", "encoding", "tokenize", "vocab_size", "bptt")  # The server needs none.
     return parser

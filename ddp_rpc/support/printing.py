@@ -1,13 +1,14 @@
 """What people see while a job runs. Only rank 0 speaks."""
 
+import contextlib
 import os
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
-SECONDS_BETWEEN_LINES = 30
+SECONDS_BETWEEN_LINES = 5
 
 
 class Percent(float):
@@ -23,19 +24,34 @@ def say(line: str) -> None:
         print(line, flush=True)
 
 
-def show_progress(steps: Iterable[T], total: int, epoch: int) -> Iterator[T]:
-    """Draw a bar on a terminal. In a log, or without tqdm, print a plain line now and then."""
+def note(message: str) -> None:
+    """Unlike `say`, from any rank, and to stderr, so that it stays out of a predictor's lines."""
+    print(f"note: {message}", file=sys.stderr, flush=True)
+
+
+def progress_bar(total: int, label: str, unit: str = "step") -> Any:
+    """A tqdm bar. None in a log, or without tqdm."""
     if speaks() and sys.stderr.isatty():
-        try:
+        with contextlib.suppress(ImportError):
             from tqdm import tqdm
-        except ImportError:
-            pass
-        else:
-            yield from tqdm(steps, total=total, desc=f"epoch {epoch}", unit="step", leave=False)
-            return
-    last_line = time.monotonic()
-    for done, step in enumerate(steps):
-        if time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
-            say(f"  {done} of {total} steps of epoch {epoch}")
+
+            return tqdm(total=total, desc=label, unit=unit, leave=False)
+    return None
+
+
+def counted(items: Iterable[T], total: int, label: str, unit: str) -> Iterator[T]:
+    """Draw a bar on a terminal. Otherwise, print a plain line now and then."""
+    bar, last_line = progress_bar(total, label, unit), time.monotonic()
+    for done, item in enumerate(items):
+        if bar is not None:
+            bar.update()
+        elif time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
+            say(f"  {done:,} of {total:,} {unit}s of {label}")
             last_line = time.monotonic()
-        yield step
+        yield item
+    if bar is not None:
+        bar.close()
+
+
+def show_progress(steps: Iterable[T], total: int, epoch: int) -> Iterator[T]:
+    return counted(steps, total, f"epoch {epoch}", "step")

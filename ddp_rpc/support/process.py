@@ -5,6 +5,8 @@ import ctypes
 import multiprocessing
 import os
 import platform
+import signal
+import socket
 import threading
 import time
 
@@ -13,6 +15,8 @@ import torch
 from .errors import exit_now
 from .network import stay_on_loopback
 
+PARENT = "STARTED_BY_PID"
+SECONDS_TO_SAVE = 20
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
 # NCCL does not raise at a timeout or a lost peer. A watchdog thread logs the cause and aborts the process.
 PROMPT_NCCL_ABORT = {
@@ -29,15 +33,30 @@ def exit_with_launcher() -> None:
 
 
 def exit_with_parent() -> None:
-    """Start a thread that ends this process when its parent has gone."""
-    parent = os.getppid()
+    """Start a thread that ends this process when its parent has gone, even if that was during the imports."""
+    parent, spawner = int(os.environ.pop(PARENT, os.getppid())), multiprocessing.parent_process()
 
     def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.2)
+        if torchruns_store_answers():
+            while os.getppid() == parent and (spawner is None or spawner.is_alive()):
+                time.sleep(0.2)
+        if callable(signal.getsignal(signal.SIGTERM)):  # The script saves on this signal, so let it.
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(SECONDS_TO_SAVE)
         exit_now(1)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def torchruns_store_answers() -> bool:
+    """torchrun does not tell its workers its process id. But it has a store up before it starts any."""
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True" or "TORCHELASTIC_RUN_ID" not in os.environ:
+        return True
+    try:
+        socket.create_connection((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])), 10).close()
+    except OSError as error:
+        return not isinstance(error, ConnectionRefusedError)  # Any other trouble is for the rendezvous to name.
+    return True
 
 
 def set_rank_environment(rank: int, world_size: int) -> None:

@@ -2,13 +2,16 @@
 
 import codecs
 import gzip
-import sys
+import io
 import unicodedata
 import zlib
 from pathlib import Path
 
 from .errors import UsageError
+from .limits import require_memory
+from .printing import note as note
 
+LARGEST = 4 << 30
 # UTF-32 comes first, because one of its marks begins with one of UTF-16's.
 MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -19,14 +22,21 @@ MARKS = {
 }
 
 
-def note(message: str) -> None:
-    print(f"note: {message}", file=sys.stderr, flush=True)
+def require_room(path: Path, size: int) -> None:
+    if size > LARGEST:
+        raise UsageError(f"{path} holds more than the limit of {LARGEST >> 30} GiB of text. Give a part of it.")
+    require_memory(3 * size, f"reading {path}", "Give a part of it.")
 
 
 def read_bytes(path: Path) -> bytes:
     try:
-        raw = path.read_bytes()
-        return gzip.decompress(raw) if raw.startswith(b"\x1f\x8b") else raw
+        require_room(path, path.stat().st_size)
+        if not (raw := path.read_bytes()).startswith(b"\x1f\x8b"):
+            return raw
+        with gzip.open(io.BytesIO(raw)) as file:  # Measured first: gzip can hold a thousand times its size.
+            while file.read(1 << 20):
+                require_room(path, file.tell())
+        return gzip.decompress(raw)
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise UsageError(f"{path} is a truncated or damaged gzip file. Copy it again.") from error
     except OSError as error:

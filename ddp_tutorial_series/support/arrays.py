@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from .errors import UsageError
+from .limits import require_memory
 
 
 def read_arrays(path: Path, names: Sequence[str]) -> list[torch.Tensor]:
@@ -21,6 +22,8 @@ def read_arrays(path: Path, names: Sequence[str]) -> list[torch.Tensor]:
                     f"{path} has no array called {missing[0]}, only {', '.join(archive)}. "
                     "See --help to name the arrays."
                 )
+            size = sum(member.file_size for member in zipfile.ZipFile(path).infolist())
+            require_memory(2 * size, f"reading {path}", "Give a part of it.")
             arrays = [archive[name] for name in names]
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}. Give an .npz file.") from error

@@ -1,9 +1,11 @@
 """End a failed process truthfully: one line for a mistake or a lost peer, a traceback for a bug."""
 
+import builtins
+import contextlib
 import functools
+import json
 import multiprocessing
 import os
-import re
 import select
 import signal
 import sys
@@ -14,44 +16,34 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn, ParamSpec, TypeVar
 
-import torch.distributed as dist
 import torch.multiprocessing as mp
+
+from .causes import DISCONNECTED as DISCONNECTED
+from .causes import TIMED_OUT as TIMED_OUT
+from .causes import ended_by, explain
+from .causes import lost_peer as lost_peer
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# Gloo and RPC raise plain RuntimeErrors, so only the text tells that they did, and what they mean.
-TRANSPORT = re.compile(r"gloo/|tensorpipe/|pair closure|connectFullMesh|RPC ran for more than set timeout")
-TIMED_OUT = re.compile(
-    r"Timed out (waiting|after)|wait timeout|socket has timed out|more than set timeout"
-    r"|[Oo]peration time(d )?out|timed out in blocking wait"
-)
-DISCONNECTED = re.compile(
-    r"Connection (closed|reset|refused|was likely closed)|Broken pipe|connectFullMesh|pair closure"
-    r"|Socket (closed|unexpectedly closed)|Failed to recv|(?i:eof).* \(this error|ECONN|EPIPE"
-    r"|ncclRemoteError|communicator was aborted"
-)
-# What DDP says of a model that it cannot train as it is, and what to do about it.
-DDP_LIMITS = {
-    "Expected to have finished reduction in the prior iteration": (
-        "some parameters got no gradient, which DDP must be told to expect. Give --find_unused_parameters, "
-        "or set requires_grad_(False) on those that are never used."
-    ),
-    "Expected to mark a variable ready only once": (
-        "DDP got two gradients for one parameter. Give activation checkpointing use_reentrant=False, "
-        "and use parameters only inside the model's forward()."
-    ),
-    "SyncBatchNorm layers only work with GPU modules": "SyncBatchNorm needs an accelerator. Leave it out here.",
-}
-_failing = threading.Lock()
+RULES = "_rules"  # Where, in the parsed arguments, Parser leaves what was declared about the flags.
+last_word = threading.Lock()  # Never released: of several threads that end the process, the first one speaks.
 
 
 class UsageError(Exception):
     """Something that the user can put right. The message names the cause and the fix."""
 
 
+def in_notebook() -> bool:
+    """Whether this is IPython's own process and thread, which a script's end must not take with it."""
+    main = threading.current_thread() is threading.main_thread() and not multiprocessing.parent_process()
+    return main and hasattr(builtins, "__IPYTHON__")
+
+
 def exit_now(status: int) -> NoReturn:
     """Exit without Python's clean-up, which can wait for ever on a peer that is gone."""
+    if in_notebook():
+        sys.exit(status)
     if hasattr(signal, "SIGCHLD"):
         restore_default(signal.SIGCHLD)  # Or PyTorch reports the end of its loader workers as a crash.
     for child in multiprocessing.active_children():
@@ -72,42 +64,24 @@ def fail(message: str, status: int = 1, secondary: bool = False) -> NoReturn:
     A launcher ends the other workers when one exits. So a worker that may only be repeating local
     rank 0, or whose trouble is `secondary` to another's, holds back and is usually ended first.
     """
-    _failing.acquire()  # Never released: of several threads in trouble, the first one speaks.
+    if not in_notebook():
+        last_word.acquire()
     if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
         restore_default(signal.SIGTERM)
         time.sleep((1 if secondary else 0) + (4 if int(os.environ.get("LOCAL_RANK", 0)) else 0))
-    sys.stderr.write(f"error: {' '.join(message.splitlines())}\n")
+    line = f"error: {' '.join(message.splitlines())}"
+    sys.stderr.write(f"{line}\n")
+    tell_torchrun(line)
     exit_now(status)
 
 
-def lost_peer(error: BaseException) -> str | None:
-    """If the error means that a peer is gone, say what this process was waiting for."""
-    if not (
-        isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and TRANSPORT.search(str(error)))
-    ):
-        return None  # The user's own code may well say "Connection refused" too.
-    folder = Path(__file__).resolve().parents[1]
-    frames = traceback.extract_tb(error.__traceback__)
-    ours = [f for f in frames if Path(f.filename).resolve().parent in (folder, folder / "support")]
-    who = f"rank {os.environ.get('RANK', 0)}"
-    where = f"`{ours[-1].line}` ({Path(ours[-1].filename).name}:{ours[-1].lineno})"
-    if TIMED_OUT.search(str(error)):
-        return (
-            f"{who} timed out waiting for its peers at {where}. One is frozen, cut off or not started: "
-            "check the other nodes, or raise --timeout."
-        )
-    if DISCONNECTED.search(str(error)):
-        return f"{who} lost a peer while waiting at {where}. The other processes' logs give the cause."
-    return None
-
-
-def ended_by(rank: int, signal_name: str) -> str:
-    if signal_name == "SIGABRT":
-        return (
-            f"rank {rank} was ended by SIGABRT, and the lines above say why. NCCL does that when a peer is "
-            "lost or a wait outlasts --timeout. Run the command again."
-        )
-    return f"rank {rank} was ended by {signal_name}. Run the command again."
+def tell_torchrun(line: str) -> None:
+    """Have torchrun's closing summary, which is all that the end of a log shows, carry this line."""
+    if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        report = {"message": {"message": line, "extraInfo": {"timestamp": str(int(time.time()))}}}
+        with contextlib.suppress(OSError):
+            Path(f"{path}.tmp").write_text(json.dumps(report))
+            os.replace(f"{path}.tmp", path)  # Half a file would crash torchrun.
 
 
 def stdout_is_closed() -> bool:
@@ -137,10 +111,14 @@ def one_line_errors(function: Callable[P, T]) -> Callable[P, T]:
                 os._exit(141)  # Whoever read our output, such as `head`, has had enough.
             if message := lost_peer(error):
                 fail(message, secondary=True)
-            for symptom, advice in DDP_LIMITS.items():
-                if symptom in str(error):
-                    fail(advice)
+            flags = [name for given in args for name in getattr(given, RULES, {}).get("uses_memory", [])]
+            if message := explain(error, flags):
+                fail(message)
+            if in_notebook():
+                raise
+            last_word.acquire()
             traceback.print_exc()
+            tell_torchrun(f"{type(error).__name__}, whose traceback is above: {str(error)[:300]!r}")
             exit_now(1)
 
     return guarded

@@ -3,25 +3,37 @@
 from argparse import Namespace
 from pathlib import Path
 
-from .cli import SAMPLE_DATA, Parser, count
+from .cli import SAMPLE_DATA, Parser, up_to
 from .downloads import DOWNLOADS, download
 from .errors import UsageError
 from .idx import find_idx, load_idx
 from .image_data import ImageData
+from .limits import require_memory
 from .models import MODELS
 
 DATA_HELP = f"a directory of IDX files or of class folders, or {', '.join(DOWNLOADS)} (default: the sample)"
 
 
+def add_data_arguments(parser: Parser, side: int | None = None) -> None:
+    """The flags that `load_data` reads."""
+    usual = "" if side else " (default: that of folder images, up to 64)"
+    parser.add_argument("--data", help=DATA_HELP)
+    parser.add_argument(
+        "--image_size", type=up_to(8192), default=side, help=f"side of the model's input{usual}"
+    )
+    parser.add_argument("--check_images", action="store_true", help="first list all that cannot be read")
+    parser.per_node("data", "check_images")  # The data itself is compared, so it may move.
+    parser.uses_memory("image_size")
+
+
 def add_image_arguments(parser: Parser) -> None:
     """For a script that has the image job built in, where the lessons have task.py."""
-    parser.add_argument("--data", help=DATA_HELP)
-    parser.add_argument("--image_size", type=count, help="side for folder images (default: theirs, up to 64)")
+    add_data_arguments(parser)
     parser.add_argument("--model", choices=MODELS, default="cnn", help="network")
     parser.add_argument("--schedule", choices=["constant", "onecycle"], default="constant", help="of the rate")
     parser.add_workers(2)
     parser.add_training(batch_size=32, dropout=0.25, rates={"adam": 0.002, "sgd": 0.05})
-    parser.per_node("data", "image_size")  # What they lead to is compared.
+    parser.per_node("image_size")  # What it leads to is compared.
     parser.may_change("schedule")
 
 
@@ -34,11 +46,13 @@ def load_data(args: Namespace) -> ImageData:
             f"--data {root} {'is not a directory' if root.exists() else 'does not exist'}. "
             f"Give a directory of IDX files or of class folders, or one of {', '.join(DOWNLOADS)}."
         )
+    batch_bytes = 8 * getattr(args, "batch_size", 1) * (args.image_size or 0) ** 2  # Apart, and stacked.
+    require_memory(batch_bytes, "a batch", "Lower --image_size or --batch_size.")
     try:
         if directory := find_idx(root):
             return load_idx(directory)
         from .image_folders import load_folders  # Imports torchvision, which takes seconds.
 
-        return load_folders(root, args.image_size, args.seed)
+        return load_folders(root, args.image_size, args.seed, getattr(args, "check_images", False))
     except OSError as error:
         raise UsageError(f"cannot read {error.filename or root}: {error.strerror}. Check --data.") from error

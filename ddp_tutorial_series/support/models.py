@@ -3,6 +3,7 @@
 None uses batch normalisation: it makes the result depend on how a batch is split between ranks.
 """
 
+import functools
 import math
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Sequence
@@ -10,6 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import nn
 
+from .limits import require_room_for
 from .progress import one_cycle
 
 
@@ -50,9 +52,10 @@ MODELS: dict[str, Callable[..., nn.Module]] = {"cnn": cnn, "mlp": mlp, "resnet18
 
 
 def build_model(args: Namespace, shape: Sequence[int], classes: Sequence[str]) -> nn.Module:
-    model = MODELS[args.model](shape, len(classes), args.dropout)
+    build = functools.partial(MODELS[args.model], shape, len(classes), args.dropout)
+    require_room_for(build, "Lower --image_size.")
     # Convolutions and pooling are much faster with each pixel's channels side by side.
-    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return build().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 def build_optimizer(args: Namespace, parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:

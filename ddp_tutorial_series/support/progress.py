@@ -26,6 +26,7 @@ class Progress:
     loss_sum: float = 0.0  # over those samples
     seconds: float = 0.0  # spent on them
     history: list[dict[str, Any]] = field(default_factory=list)  # the lines of metrics.jsonl
+    trained: bool = False  # the current epoch lacks only its evaluation
 
     def __post_init__(self) -> None:
         self._clock = time.perf_counter()
@@ -64,7 +65,7 @@ class Progress:
         row |= measured | {"samples_per_s": round(self.samples / self.seconds, 1)}
         self.history.append(row)
         self.epochs_run, self.samples, self.loss_sum, self.seconds = self.epoch, 0, 0.0, 0.0
-        self._clock = time.perf_counter()
+        self.trained, self._clock = False, time.perf_counter()
         return row
 
 

@@ -13,18 +13,19 @@ import torch
 
 from .errors import UsageError
 from .files import cannot_write, lock, save_tensors, write_atomically
-from .metrics import Board, epoch_line, plain_row, write_history
+from .finished_run import NOT_FACTS
+from .metrics import Board, append_row, epoch_line, plain_row, write_history
 from .printing import say
 from .progress import Progress
 from .settings import recorded
 
-NOT_FACTS = ("script", "settings", "versions")
+PREVIOUS_SNAPSHOT = "snapshot.previous.pt"
 
 
 def require_finite(numbers: Iterable[float], weights: dict[str, Any]) -> None:
-    floats = (w for w in weights.values() if isinstance(w, torch.Tensor) and w.is_floating_point())
+    floats = (w for w in weights.values() if torch.is_tensor(w) and w.is_floating_point() and w.numel())
     # Minus infinity is let through, because attention masks hold it.
-    if not (all(map(math.isfinite, numbers)) and all((w < math.inf).all() for w in floats)):
+    if not (all(map(math.isfinite, numbers)) and all(w.amax() < math.inf for w in floats)):
         raise UsageError(
             "the loss or the weights are no longer finite, and were not saved. "
             "Lower --lr, or look for NaN in the data."
@@ -49,7 +50,7 @@ class RunDirectory:
     def __init__(self, args: Namespace, facts: dict[str, Any], writer: bool = True, resumes: bool = False):
         self.args, self.path, self.writer = args, Path(args.out), writer
         self.settings, self.facts = recorded(args), plain_facts(facts)
-        self.resumed = self._begun = False
+        self.resumed = self.damaged = self._begun = False  # `damaged`: snapshot.pt here is.
         if not writer:
             return
         try:
@@ -71,13 +72,13 @@ class RunDirectory:
             return
         self._begun = True
         if not self.resumed:
-            self._set_aside("checkpoint.pt", "metrics.jsonl", "run.json")
+            self.set_aside("checkpoint.pt", "best.pt", PREVIOUS_SNAPSHOT, "metrics.jsonl", "run.json")
         versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
         run = {"script": Path(sys.argv[0]).name, "settings": self.settings, "versions": versions, **self.facts}
         write_atomically(self.path / "run.json", (json.dumps(run, indent=1) + "\n").encode())
         self.write_metrics(progress)
 
-    def _set_aside(self, *names: str) -> None:
+    def set_aside(self, *names: str) -> None:
         for path in (self.path / name for name in names):
             try:
                 if path.exists():
@@ -92,15 +93,21 @@ class RunDirectory:
     def log_epoch(self, progress: Progress, unprinted: Iterable[str] = ()) -> None:
         """Write and print the epoch that has just been finished."""
         row, progress.history[-1] = progress.history[-1], plain_row(progress.history[-1])
-        require_finite([row["train_loss"], float(row.get("test_loss", 0))], {})
+        require_finite([row["train_loss"]], {})
+        if not math.isfinite(float(row.get("test_loss", 0))):
+            raise UsageError("the held-out loss is not finite. Look for NaN in the data, or lower --lr.")
         if self.writer:
-            (self.write_metrics if self._begun else self.begin)(progress)
+            if self._begun:
+                append_row(self.path / "metrics.jsonl", progress.history[-1])
+            self.begin(progress)
             if self._board:
                 self._board.plot(progress.history[-1])
         say(epoch_line({name: value for name, value in row.items() if name not in unprinted}))
 
-    def save_checkpoint(self, weights: dict[str, Any]) -> None:
+    def save_checkpoint(self, weights: dict[str, Any], name: str = "checkpoint.pt") -> None:
         if self.writer:
             require_finite([], weights)
+            if not self.resumed:
+                self.begin(Progress())
             plain = {k: w.cpu().contiguous() if isinstance(w, torch.Tensor) else w for k, w in weights.items()}
-            save_tensors(self.path / "checkpoint.pt", plain)
+            save_tensors(self.path / name, plain)

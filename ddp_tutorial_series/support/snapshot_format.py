@@ -1,6 +1,7 @@
 """What snapshot.pt holds, and how a file that is not one is told."""
 
 import io
+import json
 import pickle
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,8 @@ import torch
 from .errors import UsageError
 from .files import load_tensors, map_tensors
 
-FORMAT = 1
+FORMAT = 2  # The newest that is read. A snapshot that needs nothing of 2 is written as 1.
+ROWS_A_BLOCK = 100
 POSITION = {
     "EPOCHS_RUN": int,
     "STEP": int,
@@ -23,8 +25,8 @@ CONTENTS = POSITION | {"MODEL_STATE": dict, "OPTIMIZER_STATE": dict, "SETTINGS":
 FIX = "Move it away to start afresh, or choose another --out."
 
 
-def read(path: Path) -> dict[str, Any]:
-    snapshot = load_tensors(path, FIX)
+def read(path: Path, mapped: bool = False) -> dict[str, Any]:
+    snapshot = load_tensors(path, FIX, mapped)
     if not isinstance(snapshot, dict) or not isinstance(snapshot.get("FORMAT"), int):
         raise UsageError(f"{path} is not a snapshot of these examples. {FIX}")
     if snapshot["FORMAT"] > FORMAT:
@@ -34,7 +36,20 @@ def read(path: Path) -> dict[str, Any]:
         )
     if missing := [key for key, kind in CONTENTS.items() if not isinstance(snapshot.get(key), kind)]:
         raise UsageError(f"{path} is not a snapshot of these examples: it lacks {missing[0]}. {FIX}")
-    return snapshot
+    earlier = [row for block in snapshot.pop("EARLIER_HISTORY", []) for row in json.loads(block)]
+    return snapshot | {"HISTORY": earlier + snapshot["HISTORY"]}
+
+
+def packed(history: list[dict[str, Any]], blocks: list[str]) -> dict[str, Any]:
+    """The keys that hold `history`. `blocks` is the caller's, and keeps what earlier calls have packed.
+
+    torch.save visits every number, so each epoch's save would take longer than the last. Text it copies.
+    """
+    while len(history) - (done := len(blocks) * ROWS_A_BLOCK) > ROWS_A_BLOCK:
+        blocks.append(json.dumps(history[done : done + ROWS_A_BLOCK]))
+    if not blocks:
+        return {"FORMAT": 1, "HISTORY": history}
+    return {"FORMAT": 2, "HISTORY": history[done:], "EARLIER_HISTORY": blocks}
 
 
 def require_readable(snapshot: dict[str, Any]) -> None:

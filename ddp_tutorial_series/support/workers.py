@@ -13,10 +13,14 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from .watchdog import GRACE, Watchdog
+
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
 
 
-def in_workers(batches: Dataset, rows: list[list[int]], workers: int, pin_memory: bool) -> Iterator[Any]:
+def in_workers(
+    batches: Dataset, rows: list[list[int]], workers: int, pin_memory: bool, timeout: float
+) -> Iterator[Any]:
     """`batches[row]` for each row, fetched ahead in other processes."""
     handled = [number for number in STOP_SIGNALS if callable(signal.getsignal(number))]
     loader = DataLoader(
@@ -29,8 +33,23 @@ def in_workers(batches: Dataset, rows: list[list[int]], workers: int, pin_memory
         worker_init_fn=functools.partial(prepare_worker, handled),
         generator=torch.Generator(),  # Or the loader would draw from the stream that dropout uses.
     )
+    others = set(multiprocessing.active_children())
     with stop_signals_blocked():
-        return iter(loader)
+        fetched = iter(loader)
+    started = set(multiprocessing.active_children()) - others
+    # DataLoader's own timeout does not cover taking a batch over from a worker that has frozen since.
+    trouble = f"a loader worker gave no batch for {timeout:g} s. Try --workers 0, or raise --timeout."
+    dog = Watchdog(timeout + GRACE, lambda: trouble)
+    try:
+        for batch in fetched:
+            dog.unfed, dog.resting = 0, True
+            yield batch
+            dog.resting = False
+    finally:
+        dog.dismissed.set()
+        del fetched  # This ends the workers, but not a frozen one, for which Python would wait at its exit.
+        for worker in started:
+            worker.kill()
 
 
 @contextmanager

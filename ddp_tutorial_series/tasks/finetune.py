@@ -16,7 +16,7 @@ from torch import nn
 from torchvision import models, transforms
 
 from support import images
-from support.cli import Parser, count, fraction, non_negative
+from support.cli import Parser, fraction, non_negative
 from support.data import Data
 from support.image_predictions import classify_images
 from support.pictures import Pictures, read_picture
@@ -28,8 +28,7 @@ AS_PRETRAINED = [transforms.ToTensor(), transforms.Normalize([0.485, 0.456, 0.40
 
 
 def add_arguments(parser: Parser) -> None:
-    parser.add_argument("--data", help=images.DATA_HELP)
-    parser.add_argument("--image_size", type=count, default=224, help="side of the square that the model sees")
+    images.add_data_arguments(parser, side=224)  # --data, --image_size and --check_images.
     parser.add_argument(
         "--model", choices=["resnet18", "resnet34", "resnet50"], default="resnet18", help="size"
     )
@@ -43,7 +42,6 @@ def add_arguments(parser: Parser) -> None:
     parser.add_optimizer({"adam": 0.003, "sgd": 0.03})
     parser.set_defaults(workers=2)
     parser.may_change("backbone_factor", "sync_batchnorm", "dropout")
-    parser.per_node("data")
 
 
 def held_out_transform(side: int) -> transforms.Compose:

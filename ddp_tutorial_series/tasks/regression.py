@@ -15,9 +15,10 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from support.arrays import read_arrays
-from support.cli import SAMPLE_DATA, Parser, count, fraction
+from support.cli import SAMPLE_DATA, Parser, fraction, up_to
 from support.data import Data
 from support.errors import UsageError
+from support.finished_run import earlier_facts
 from support.progress import one_cycle
 
 SAMPLE = SAMPLE_DATA.parent / "tasks/sample_arrays/brightness.npz"
@@ -28,11 +29,12 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument("--test_data", type=Path, help="held-out file (default: a fifth of --data)")
     parser.add_argument("--x", default="x", help="the array of inputs")
     parser.add_argument("--y", default="y", help="the array of targets")
-    parser.add_argument("--hidden_size", type=count, default=128, help="units in each of two layers")
+    parser.add_argument("--hidden_size", type=up_to(65_536), default=128, help="units in each of two layers")
     parser.add_argument("--dropout", type=fraction, default=0.1, help="share of units to drop")
     parser.add_optimizer({"adam": 0.003, "sgd": 0.02})
     parser.set_defaults(total_epochs=20)
     parser.may_change("dropout")
+    parser.uses_memory("hidden_size")
     parser.per_node("data", "test_data")
 
 
@@ -59,6 +61,7 @@ def load_data(args: Namespace) -> Data:
     for name, array in zip("xy", train, strict=True):  # From the training rows alone.
         spread = array.std(dim=0, correction=0)
         facts[name] = [array.mean(dim=0).tolist(), spread.where(spread > 0, 1).tolist()]
+        facts[name] = earlier_facts(args).get(name, facts[name])  # With --allow_changed_data.
     splits = [TensorDataset(scaled(x, facts, "x"), scaled(y, facts, "y")) for x, y in (train, test)]
     return Data(splits[0], splits[1], facts=facts)
 

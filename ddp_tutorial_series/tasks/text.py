@@ -19,10 +19,11 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
-from support.cli import SAMPLE_DATA, Parser, count, fraction, non_negative
+from support.cli import SAMPLE_DATA, Parser, count, fraction, non_negative, up_to
 from support.columns import read_columns
 from support.data import Data
 from support.errors import UsageError
+from support.finished_run import earlier_facts
 from support.predictions import class_lines
 from support.printing import Percent, say
 from support.progress import one_cycle
@@ -38,13 +39,14 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument("--text", help=f"the column to read (default: {', '.join(TEXT_NAMES)})")
     parser.add_argument("--label", help=f"the column to predict (default: {', '.join(LABEL_NAMES)})")
     parser.add_argument("--encoding", help="of a file without a byte-order mark (default: UTF-8)")
-    parser.add_argument("--most_words", type=count, default=64, help="longer texts are cut")
+    parser.add_argument("--most_words", type=up_to(100_000), default=64, help="longer texts are cut")
     parser.add_argument("--vocab_size", type=count, default=20_000, help="the commonest words are kept")
     parser.add_argument("--dropout", type=fraction, default=0.2, help="share of units to drop")
     parser.add_argument("--weight_decay", type=non_negative, default=0.01, help="pulls weights towards zero")
     parser.add_optimizer({"adamw": 0.003, "sgd": 0.1})
     parser.set_defaults(total_epochs=10)
     parser.may_change("dropout", "weight_decay")
+    parser.uses_memory("most_words")
     parser.per_node("data", "test_data", "encoding")
 
 
@@ -85,6 +87,7 @@ def load_data(args: Namespace) -> Data:
     classes = {label: number for number, label in enumerate(sorted(sizes))}
     counts = Counter(word for text, _ in train for word in words(text))
     vocabulary = [word for word, times in counts.most_common(args.vocab_size) if times > 1]
+    vocabulary = earlier_facts(args).get("vocabulary", vocabulary)  # With --allow_changed_data.
     cut = sum(len(words(text)) > args.most_words for text, _ in train + test)
     say(
         f"{len(train)} + {len(test)} texts | {len(classes)} classes | {len(vocabulary)} words | {cut} texts cut"

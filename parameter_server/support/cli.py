@@ -9,9 +9,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from .errors import UsageError, fail
+from .errors import RULES, fail
 from .errors import one_line_errors as one_line_errors
-from .settings import RULES
+from .launchers import refuse_copies as refuse_copies
+from .launchers import torchrun_layout as torchrun_layout
 
 SAMPLE_DATA = Path(__file__).resolve().parents[1] / "sample_data"
 
@@ -28,7 +29,11 @@ def number(kind: type, allowed: Callable[[Any], bool], wanted: str) -> Callable[
     return parse
 
 
-count = number(int, lambda n: n > 0, "a whole number above 0")
+def up_to(most: int, least: int = 1) -> Callable[[str], int]:
+    return number(int, lambda n: least <= n <= most, f"a whole number from {least} to {most:,}")
+
+
+count = number(int, lambda n: 0 < n < 2**62, "a whole number above 0 and below 2**62")
 whole = number(int, lambda n: 0 <= n < 2**62, "a whole number, 0 or more")
 positive = number(float, lambda x: x > 0, "a number above 0")
 non_negative = number(float, lambda x: x >= 0, "a number, 0 or more")
@@ -47,6 +52,7 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, description: str | None) -> None:
         self.rules: dict[str, list[str]] = {"may_change": [], "per_node": [], "positional": []}
+        self.rules["uses_memory"] = []
         self.rates: dict[str, float] = {}
         super().__init__(description=description, formatter_class=Formatter, allow_abbrev=False)
 
@@ -72,19 +78,27 @@ class Parser(argparse.ArgumentParser):
         """These may change too, and may differ between the nodes of a job, as a path may."""
         self.rules["per_node"] += names
 
+    def uses_memory(self, *names: str) -> None:
+        """Running out of memory will advise lowering these."""
+        self.rules["uses_memory"] += names
+
     def add_device(self) -> None:
         self.add_argument("--device", default="auto", help="auto, cpu, or a type of accelerator")
         self.per_node("device")
 
     def add_timeout(self, seconds: float = 300) -> None:
-        self.add_argument("--timeout", type=positive, default=seconds, help="most seconds to wait for a peer")
+        span = number(float, lambda x: 0 < x <= 1e9, "a number above 0, and at most 1e9")  # Clocks overflow.
+        self.add_argument("--timeout", type=span, default=seconds, help="most seconds to wait for a process")
         self.per_node("timeout")
 
     def add_workers(self, workers: int = 0) -> None:
-        self.add_argument(
-            "--workers", type=whole, default=workers, help="processes that load data for each rank"
-        )
+        self.add_argument("--workers", type=up_to(256, 0), default=workers, help="data loaders for each rank")
         self.per_node("workers")
+        self.uses_memory("workers")
+
+    def add_resuming(self) -> None:
+        self.add_argument("--allow_changed_data", action="store_true", help="resume although the data differs")
+        self.per_node("allow_changed_data")
 
     def add_run(self, batch_size: int = 32) -> None:
         """Add what every training script takes, whatever it trains."""
@@ -95,6 +109,7 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--tensorboard", action="store_true", help="also log to OUT/tensorboard")
         self.add_device()
         self.may_change("batch_size")
+        self.uses_memory("batch_size")
         self.per_node("out", "tensorboard")
 
     def add_optimizer(self, rates: dict[str, float]) -> None:
@@ -118,23 +133,10 @@ class Parser(argparse.ArgumentParser):
             self.parse_known_args()  # Intermixed parsing hides the positionals' defaults from the help.
         args = self.parse_intermixed_args()
         unset = [name for name, value in vars(args).items() if str(value) == str(self.get_default(name))]
+        for name, value in vars(args).items():
+            if isinstance(value, Path) and not os.path.lexists(value):  # A shell leaves the ~ in --out=~/x.
+                setattr(args, name, Path(os.path.expanduser(value)))
         if self.rates:
             args.lr = args.lr or self.rates[args.optimizer]
         setattr(args, RULES, self.rules | {"unset": unset})
         return args
-
-
-def torchrun_layout() -> tuple[int, int]:
-    """This process's local rank, and the number of processes on its node."""
-    if not {"RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR"} <= set(os.environ):
-        raise UsageError(
-            "this script needs torchrun to start its processes. "
-            "Put `torchrun --standalone --nproc-per-node 2` in place of `python`."
-        )
-    return int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
-
-
-def refuse_copies(fix: str) -> None:
-    """For scripts that torchrun must not start more than once."""
-    if (copies := int(os.environ.get("WORLD_SIZE", 1))) > 1:
-        raise UsageError(f"torchrun started {copies} copies of this script, each a whole job. {fix}")

@@ -10,7 +10,8 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 from .errors import UsageError
 from .fingerprint import fingerprint
 from .loading import Batch, load_batches
-from .shuffle import shuffled_batches
+from .metrics import plain_row
+from .shuffle import require_a_full_batch, shuffled_batches
 
 
 class Data:
@@ -53,14 +54,37 @@ class Data:
         batches = load_batches(dataset, rows, device, args, epoch, self.collate)
         return zip(batches, map(torch.numel, rows), strict=True)
 
-    def first_batch(self, size: int, device: torch.device, args: Namespace) -> Batch:
-        row = torch.arange(min(size, len(self.train)))
+    def first_batch(self, global_batch: int, parts: int, device: torch.device, args: Namespace) -> Batch:
+        """One of the `parts` into which ranks and micro-batches divide a step."""
+        require_a_full_batch(len(self.train), global_batch)
+        row = torch.arange(global_batch // parts)
         (batch,) = load_batches(self.train, [row], device, args, collate=self.collate or default_collate)
         return batch
 
-    def fingerprints(self, workers: int) -> dict[str, Any]:
-        train, test = fingerprint(self.train, workers, self.weights), fingerprint(self.test, workers)
-        return {"train": train, "test": test}
+    @torch.no_grad()
+    def try_scoring(
+        self, task: Any, model: torch.nn.Module, device: torch.device, args: Namespace
+    ) -> dict[str, Any]:
+        """Score one held-out batch, so that a bug in the task's `totals` or `scores` shows before training."""
+
+        def score(samples: torch.Tensor) -> dict[str, Any]:
+            batches = self.load(self.test, samples.split(args.batch_size), device, args)
+            return task.scores(add_up(task.totals(model, batch) for batch, _ in batches), len(samples))
+
+        samples = torch.arange(len(self.test))
+        model.eval()
+        with torch.random.fork_rng(devices=[]):
+            try:
+                scores = score(samples[:: max(1, len(samples) // args.batch_size)][: args.batch_size])
+            except (ArithmeticError, ValueError):
+                scores = None  # A score may need more than a batch, such as a sample of each class.
+            scores = scores or score(samples)
+        plain_row(scores)
+        return scores
+
+    def fingerprints(self, workers: int, timeout: float = 300) -> dict[str, Any]:
+        train = fingerprint(self.train, workers, self.weights, timeout)
+        return {"train": train, "test": fingerprint(self.test, workers, timeout=timeout)}
 
 
 def map_style(dataset: Any, name: str) -> Any:

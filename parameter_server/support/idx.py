@@ -11,10 +11,12 @@ import torch
 
 from .errors import UsageError
 from .image_data import ImageData, InMemory
+from .limits import require_memory
 
 NAME = re.compile(r"(train|t10k|test)-(images|labels)[-.]idx\d-ubyte(\.gz)?", re.IGNORECASE)
 FASHION = "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot".split(",")  # noqa: SIM905
 BEST_GZIP_RATIO = 1032
+MOST_UNZIPPED = 4 << 30
 AGAIN = "Download or copy it again."
 
 
@@ -51,6 +53,12 @@ def read_idx(path: Path) -> torch.Tensor:
                 raise UsageError(f"{path} holds no samples. Give --data a data set that has some.")
             # The header may lie, so memory grows only with what has really been read.
             if claimed <= path.stat().st_size * (BEST_GZIP_RATIO if zipped else 1):
+                if zipped and claimed > MOST_UNZIPPED:
+                    raise UsageError(
+                        f"{path} holds {claimed:,} bytes, and the limit for a gzipped file is 4 GiB. "
+                        "If it is what you expect, unzip it."
+                    )
+                require_memory(claimed, f"reading {path}", "Save the images in class folders.")
                 while len(content) <= claimed and (chunk := file.read(1 << 20)):
                     content += chunk
     except (EOFError, zlib.error, gzip.BadGzipFile, struct.error) as error:

@@ -14,7 +14,7 @@ from torchvision.datasets.folder import IMG_EXTENSIONS
 
 from .errors import UsageError
 from .image_data import ImageData
-from .image_files import open_image, read_image
+from .image_files import open_image, read_image, require_readable
 
 EXTENSIONS = (*IMG_EXTENSIONS, ".gif", ".jfif", ".avif", ".heic")
 TEST_NAMES = ("test", "val", "valid", "validation")
@@ -81,7 +81,7 @@ def split_each_class(folder: Folder, seed: int) -> tuple[Subset, Subset]:
     return Subset(folder, train), Subset(folder, test)
 
 
-def load_folders(root: Path, side: int | None, seed: int) -> ImageData:
+def load_folders(root: Path, side: int | None, seed: int, check: bool = False) -> ImageData:
     parts = {path.name.lower(): path for path in root.iterdir() if path.is_dir()}
     train_root = parts["train"] if "train" in parts and class_folders(parts["train"]) else root
     if train_root == root and "train" in parts and parts.keys() & TEST_NAMES:
@@ -92,6 +92,8 @@ def load_folders(root: Path, side: int | None, seed: int) -> ImageData:
             f"{train_root} has no IDX files, and {len(names)} folders of images. "
             "Put the images of each class in a folder of its own, for two classes or more."
         )
+    if check:
+        require_readable([str(path) for path in sorted(root.rglob("*")) if is_image(root, path)])
     train = Folder(train_root, names)
     paths = [path for path, _ in train.samples]
     train.loader = functools.partial(read_image, shape=usual_shape(paths, side))

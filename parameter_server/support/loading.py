@@ -11,6 +11,7 @@ from torch.utils.data import TensorDataset
 
 from .errors import UsageError
 from .seeded import SampleBySample
+from .watchdog import feed_watchdog
 from .workers import ignore as ignore
 from .workers import in_workers
 
@@ -33,7 +34,7 @@ def load_batches(
     seeded, lists = SampleBySample(dataset, args.seed, epoch, collate), [row.tolist() for row in rows]
     loader: Iterable[Batch] = map(seeded.__getitem__, lists)
     if args.workers and not in_memory(dataset):
-        loader = in_workers(seeded, lists, args.workers, can_pin(device))
+        loader = in_workers(seeded, lists, args.workers, can_pin(device), getattr(args, "timeout", 300))
     yield from (delivered(batch, device) for batch in loader)
 
 
@@ -45,6 +46,7 @@ def in_memory(dataset: Any) -> bool:
 def load_batch(dataset: Any, row: torch.Tensor, device: torch.device, seed: int, epoch: int) -> Batch:
     if not in_memory(dataset):
         return delivered(SampleBySample(dataset, seed, epoch)[row.tolist()], device)
+    feed_watchdog()
     row = row % len(dataset)
     if isinstance(dataset, TensorDataset):
         return [send(tensor.index_select(0, row), device) for tensor in dataset.tensors]
@@ -54,6 +56,7 @@ def load_batch(dataset: Any, row: torch.Tensor, device: torch.device, seed: int,
 def delivered(batch: Batch, device: torch.device) -> Batch:
     if isinstance(batch, UsageError):
         raise batch
+    feed_watchdog()
     return batch if device.type == "cpu" else to_device(batch, device)
 
 

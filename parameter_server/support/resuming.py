@@ -1,9 +1,9 @@
 """Carry on exactly: save snapshot.pt, find the newest on any node, and refuse one that is not this job's."""
 
 import os
-import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from socket import gethostname
 from typing import Any
 
 import torch
@@ -11,15 +11,15 @@ import torch.distributed as dist
 
 from .collectives import broadcast, cpu_group, gather, require_same
 from .errors import UsageError
-from .files import save_tensors
+from .files import Damaged, save_tensors
 from .fingerprint import difference
 from .printing import say
 from .progress import Progress, as_built
-from .run_directory import RunDirectory, require_finite
-from .settings import changes_since, declared
-from .snapshot_format import FIX, FORMAT, POSITION, read, require_readable, shapes
-
-Snapshot = dict[str, Any]
+from .run_directory import PREVIOUS_SNAPSHOT, RunDirectory, require_finite
+from .same_job import compare
+from .settings import declared
+from .snapshot_format import FIX, POSITION, packed, read, require_readable
+from .transfer import Part, Snapshot, send_parts, send_whole
 
 
 class Snapshots:
@@ -28,6 +28,9 @@ class Snapshots:
     def __init__(self, out: RunDirectory, fingerprints: dict[str, Any] | None = None) -> None:
         self.out, self.path, self.fingerprints = out, out.path / "snapshot.pt", fingerprints or {}
         self.data, self.timeout, self._tried = str(out.facts.get("data", "")), out.args.timeout, False
+        self.last_saved: tuple | None = None  # Or loaded.
+        self.none_saved = True  # By this launch.
+        self._blocks: list[str] = []
 
     def require_one_job(self) -> None:
         """Ranks that disagree on the flags or the data would hang, or quietly train something else."""
@@ -43,66 +46,93 @@ class Snapshots:
                 raise UsageError(f"rank {rank} has other data than rank 0 ({problems[0]}). Give all the same.")
 
     def save(self, state: Snapshot) -> None:
-        """Add what says which job this is, and replace the last snapshot in one step."""
-        if not self.out.writer:
-            return
-        require_finite([state["LOSS_SUM"]], state["MODEL_STATE"])
-        job = dict(FORMAT=FORMAT, SETTINGS=self.out.settings, DATA=self.data, FINGERPRINTS=self.fingerprints)
-        if not self._tried:
-            require_readable(state)
-            self._tried = True
-        self.out.begin(position(state))
-        save_tensors(self.path, state | job)
+        """Add what says which job this is, and replace snapshot.pt in one step. The one before is kept."""
+        if self.out.writer and reached(state) != self.last_saved:
+            require_finite([state["LOSS_SUM"]], state["MODEL_STATE"])
+            if not self._tried:
+                require_readable(state)
+                self._tried = True
+            self.out.begin(position(state))
+            self._write(
+                state | dict(SETTINGS=self.out.settings, DATA=self.data, FINGERPRINTS=self.fingerprints)
+            )
+        self.last_saved, self.none_saved = reached(state), False
 
-    def load_newest(self, like: dict[str, Any] | None = None) -> Snapshot | None:
-        """Give every rank the newest snapshot that any node has. Its weights must be shaped `like` these."""
-        snapshot, reached, problem = None, (-1, -1), None
-        if os.environ["LOCAL_RANK"] == "0" and os.path.lexists(self.path):
-            try:
-                snapshot = read(self.path)
-                snapshot["NOTES"] = self.check(snapshot, like)
-                reached = (snapshot["EPOCHS_RUN"], snapshot["SAMPLES"])
-            except UsageError as error:
-                problem = str(error)
-        found = gather((reached, problem, str(self.path), socket.gethostname()), self.timeout)
-        for rank, (_, problem, _, host) in enumerate(found):
-            if problem:
-                raise UsageError(problem if rank == dist.get_rank() else f"on {host} (rank {rank}), {problem}")
+    def _write(self, snapshot: Snapshot) -> None:
+        # A damaged file must not push out the good one before it.
+        kept = self.path.with_name("snapshot.damaged.pt" if self.out.damaged else PREVIOUS_SNAPSHOT)
+        save_tensors(self.path, snapshot | packed(snapshot["HISTORY"], self._blocks), keep_as=kept)
+        self.out.damaged = False
 
-        source = max(range(len(found)), key=lambda rank: found[rank][0])
-        newest, _, path, host = found[source]
-        if newest == (-1, -1):
+    def _read_here(self, like: Snapshot | None) -> Snapshot | None:
+        """This node's newest snapshot that is whole, with its tensors still in the file."""
+        previous = self.path.with_name(PREVIOUS_SNAPSHOT)
+        if not os.path.lexists(self.path):
             return None
-        shared = broadcast(snapshot, source, cpu_group(self.timeout))
-        notes = shared.pop("NOTES")
-        if self.out.writer and reached != newest:
-            save_tensors(self.path, shared)  # From here on, this node's disk is enough to carry on from.
-        return shared | {"NOTES": notes, "PATH": path if source == 0 else f"{path} on {host} (rank {source})"}
+        for path in (self.path, previous) if previous.exists() else (self.path,):
+            try:
+                snapshot = read(path, mapped=True)
+                return snapshot | {"NOTES": self.check(snapshot, like), "PATH": str(path)}
+            except Damaged:
+                self.out.damaged = True
+        return None
+
+    def load_newest(self, like: Snapshot | None = None, into: Snapshot | None = None) -> Snapshot | None:
+        """Give every rank the newest snapshot that any node has.
+
+        Its weights must be shaped `like` these. To spare a copy, they can be written straight `into` these.
+        """
+        found, source, behind = self._find(like or into)
+        if source is None:
+            return None
+        snapshot = send_whole(found, source, cpu_group(self.timeout), {"MODEL_STATE": into})
+        if self.out.writer and behind:  # From here on, this node's disk is enough to carry on from.
+            self._write({key: value for key, value in snapshot.items() if key not in ("NOTES", "PATH")})
+        return snapshot
+
+    def load_part(self, part: Part, into: Snapshot, like: Snapshot | None = None) -> Snapshot | None:
+        """The same, but each rank receives only its `part`. `into` is laid out like a snapshot."""
+        found, source, _ = self._find(like)
+        return None if source is None else send_parts(found, source, cpu_group(self.timeout), into, part)
+
+    def _find(self, like: Snapshot | None) -> tuple[Snapshot | None, int | None, bool]:
+        """The newest snapshot if this rank has it, the rank that does, and whether this one's is older."""
+        snapshot, problem = None, None
+        try:
+            if os.environ["LOCAL_RANK"] == "0":
+                snapshot = self._read_here(like)
+        except UsageError as error:
+            problem = str(error)
+        damage = f"{self.path} is damaged" if self.out.damaged else None
+        found = gather((reached(snapshot) if snapshot else (), problem, damage, gethostname()), self.timeout)
+        source = max(range(len(found)), key=lambda rank: found[rank][0])
+        newest = found[source][0]
+        for rank, (_, problem, damage, host) in enumerate(found):
+            where = "" if rank == dist.get_rank() else f"on {host} (rank {rank}), "
+            if problem or (damage and not newest):
+                raise UsageError(where + (problem or f"{damage}, and no other copy is whole. {FIX}"))
+            if damage:
+                say(f"note: {where}{damage}, so another copy is used. It will be kept as snapshot.damaged.pt.")
+        if not newest:
+            if self.path.with_name(PREVIOUS_SNAPSHOT).exists():
+                say(f"note: {self.path} is gone, so this run starts afresh, and not from {PREVIOUS_SNAPSHOT}.")
+            return None, None, False
+        self.last_saved = newest
+        if snapshot and source == dist.get_rank():
+            where = f" on {gethostname()} (rank {source})" if source else ""
+            return snapshot | {"PATH": snapshot["PATH"] + where}, source, False
+        return None, source, not snapshot or reached(snapshot) != newest
 
     def check(self, snapshot: Snapshot, like: dict[str, Any] | None) -> list[str]:
-        """Refuse another job's snapshot. Returns the changes that are allowed."""
         try:
-            notes = changes_since(snapshot["SETTINGS"], self.out.settings, self.out.args)
+            return compare(snapshot, self.out, self.fingerprints, like)
         except UsageError as error:
             raise UsageError(f"{self.path} {error}") from error
-        saved, now = snapshot.get("FINGERPRINTS") or {}, self.fingerprints
-        changed = {split: difference(saved[split], now[split]) for split in saved.keys() & now.keys()}
-        if self.data and snapshot["DATA"] and snapshot["DATA"] != self.data:
-            changed["train"] = f"{snapshot['DATA']}; now {self.data}"
-        if changed.get("train"):
-            raise UsageError(f"{self.path} is from other data ({changed['train']}). {FIX}")
-        if like is not None and shapes(like) != shapes(snapshot["MODEL_STATE"]):
-            raise UsageError(f"{self.path} holds the weights of another model. {FIX}")
-        if changed.get("test"):
-            notes.append(f"the held-out data has changed ({changed['test']}), so scores may not compare.")
-        if not changed and not (self.data and snapshot["DATA"]):
-            notes.append("the snapshot has no fingerprint, so it cannot tell whether the data is the same.")
-        return notes
 
     def resume(self, snapshot: Snapshot, epochs: int, mid_epoch: bool = False) -> Progress:
         """Take up the snapshot's position, and say what will happen. `mid_epoch`: the loop can start in one."""
         progress, path = position(snapshot), snapshot["PATH"]
-        if progress.samples and not mid_epoch:
+        if progress.samples and not (mid_epoch or progress.trained):
             raise UsageError(f"{path} stopped in mid-epoch. Carry on with the script that wrote it.")
         self.out.resumed = True
         done = f"{progress.epochs_run} epochs and {progress.samples} samples done, step {progress.step}"
@@ -118,14 +148,22 @@ class Snapshots:
 
 
 def position(snapshot: Snapshot) -> Progress:
-    return Progress(**{key.lower(): snapshot[key] for key in POSITION})
+    return Progress(**{key.lower(): snapshot[key] for key in POSITION}, trained=snapshot.get("TRAINED", False))
+
+
+def reached(snapshot: Snapshot) -> tuple[int, int, bool]:
+    """Greater for a later snapshot."""
+    return snapshot["EPOCHS_RUN"], snapshot["SAMPLES"], snapshot.get("TRAINED", False)
 
 
 def load_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
     """load_state_dict, except that a rate or other setting that this run was built with anew takes effect."""
     groups = optimizer.param_groups
     if [len(group["params"]) for group in groups] != [len(group["params"]) for group in state["param_groups"]]:
-        raise UsageError(f"the snapshot's optimizer has other groups of parameters than this one. {FIX}")
+        raise UsageError(
+            "the snapshot's optimizer has other groups of parameters than this one. "
+            "Go back to those, or choose another --out."
+        )
     wanted = [as_built(group) for group in groups]
     optimizer.load_state_dict(state)
     for group, now in zip(optimizer.param_groups, wanted, strict=True):

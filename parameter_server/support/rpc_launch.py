@@ -11,12 +11,14 @@ import torch.distributed as dist
 
 from .cli import Parser, count, number, whole
 from .errors import UsageError, ended_by
+from .launchers import require_joined_copies
+from .limits import require_memory
 from .network import is_loopback
-from .process import exit_with_parent
+from .process import PARENT, exit_with_parent
 from .rendezvous import never_arrived, wait_until
 from .rpc_status import require_rpc
 
-PARENT = "STARTED_BY_PID"
+PROCESS_BYTES = 150e6  # The least that importing torch takes.
 _stores: list[dist.TCPStore] = []  # A store serves for as long as it is referenced.
 
 
@@ -36,6 +38,8 @@ def launch(args: Namespace, world_size: int) -> tuple[int, int]:
     """
     require_rpc()
     by_hand = getattr(args, "rank", None) is not None
+    if not by_hand and PARENT not in os.environ:
+        require_joined_copies()
     if "LOCAL_WORLD_SIZE" in os.environ:
         if by_hand:
             raise UsageError("torchrun gives out the ranks. Leave out --rank, or start with python.")
@@ -65,6 +69,7 @@ def environment(rank: int, world_size: int, address: str, port: int, one_machine
 
 
 def run_copies(world_size: int) -> int:
+    require_memory(world_size * PROCESS_BYTES, f"a job of {world_size} processes", "Start fewer.")
     port, workers = serve_store("127.0.0.1", 0), []
     try:
         for rank in range(world_size):

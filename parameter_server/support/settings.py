@@ -4,9 +4,8 @@ import json
 from argparse import Namespace
 from typing import Any
 
+from .errors import RULES as RULES
 from .errors import UsageError
-
-RULES = "_rules"  # Where Parser leaves what was declared about the flags. It is no setting.
 
 
 def recorded(args: Namespace) -> dict[str, Any]:

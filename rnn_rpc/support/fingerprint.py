@@ -21,10 +21,12 @@ ITEMS, LARGE = 64, 256
 Parts = dict[str, list[Any]]
 
 
-def fingerprint(dataset: Any, workers: int, weights: torch.Tensor | None = None) -> dict[str, Any]:
+def fingerprint(
+    dataset: Any, workers: int, weights: torch.Tensor | None = None, timeout: float = 300
+) -> dict[str, Any]:
     chosen = random.Random(0).sample(range(len(dataset)), min(ITEMS, len(dataset)))
     # In a worker if training uses any: a Dataset that opens a file at first use must not be forked after.
-    loading = Namespace(seed=0, workers=min(1, workers))
+    loading = Namespace(seed=0, workers=min(1, workers), timeout=timeout)
     rows = torch.tensor(chosen * 2).split(1)
     items = list(load_batches(dataset, rows, torch.device("cpu"), loading, collate=summarise))
     first, second = by_part(items[: len(chosen)]), by_part(items[len(chosen) :])
@@ -32,6 +34,11 @@ def fingerprint(dataset: Any, workers: int, weights: torch.Tensor | None = None)
     if weights is not None:
         parts["weights"] = [[share, share, 1] for share in (weights[chosen] / weights.mean()).tolist()]
     return {"length": len(dataset), "parts": parts}
+
+
+def of_checksum(length: int, checksum: int) -> dict[str, Any]:
+    """For data that can be compared whole."""
+    return {"length": length, "parts": {"[0] content": [checksum]}}
 
 
 def by_part(items: list[dict[str, Any]]) -> Parts:

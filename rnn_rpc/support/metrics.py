@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import UsageError
-from .files import write_atomically
+from .files import cannot_write, write_atomically
 from .printing import Percent
 
 Row = dict[str, Any]
@@ -37,8 +37,16 @@ def epoch_line(row: Row) -> str:
 
 
 def write_history(path: Path, history: list[Row]) -> None:
-    # The whole file, from the history that snapshots carry: an epoch that is redone appears once.
+    # A launch starts the file from the history that snapshots carry, so an epoch that is redone appears once.
     write_atomically(path, "".join(json.dumps(row) + "\n" for row in history).encode())
+
+
+def append_row(path: Path, row: Row) -> None:
+    try:
+        with open(path, "ab") as file:
+            file.write(f"{json.dumps(row)}\n".encode())
+    except OSError as error:
+        raise cannot_write(path, error) from error
 
 
 class Board:

@@ -42,7 +42,7 @@ def copy(folder: Path, destination: Path, task: str | None = None) -> None:
     if task is not None and task not in tasks:
         choice = f"Choose from {', '.join(tasks)}" if tasks else "Leave out --task: it has none"
         fail(f"{folder.name} has no task {task!r}. {choice}.")
-    if destination.resolve().is_relative_to(folder.resolve()):
+    if Path(os.path.realpath(destination)).is_relative_to(folder.resolve()):
         fail(f"{destination} is inside the example itself. Name a directory elsewhere.")
     try:
         destination.mkdir(parents=True)
@@ -90,6 +90,6 @@ def main() -> None:
     if args.command == "list":
         print("\n".join(f"{name:21}{summary}" for name, summary in FOLDERS.items()))
     elif args.command == "copy":
-        copy(locate(args.folder), args.dest, args.task)
+        copy(locate(args.folder), Path(os.path.expanduser(args.dest)), args.task)
     else:
         run(locate(args.folder), args.arguments)

@@ -53,4 +53,5 @@ def newest_snapshot(results: Any, like: dict[str, Any] | None = None) -> dict[st
 
 
 def resume(results: Any, snapshot: dict[str, Any], epochs: int, mid_epoch: bool = False) -> Progress:
-    return ReleasedSnapshots(results).resume(snapshot, epochs, mid_epoch)
+    # These scripts cannot skip to an evaluation.
+    return ReleasedSnapshots(results).resume(snapshot | {"TRAINED": False}, epochs, mid_epoch)

@@ -1,0 +1,100 @@
+"""Move a snapshot from one rank's file to every rank's tensors, a piece at a time."""
+
+import ctypes
+import functools
+import mmap
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .files import map_tensors
+
+PIECE_BYTES = 8 << 20
+MADV_PAGEOUT = 21
+Snapshot = dict[str, Any]
+# The start of the parameter names that a rank owns, and which rows of those parameters.
+Part = tuple[str | None, slice]
+WHOLE, NO_PART = ("", slice(None)), (None, slice(None))
+
+
+def send_whole(snapshot: Any, source: int, group: dist.ProcessGroup, into: Snapshot) -> Snapshot:
+    """Every rank gets all of the source's snapshot. Tensors that `into` has in the same place are filled."""
+    outline = [outline_of(snapshot)]
+    dist.broadcast_object_list(outline, source, group)
+    return stream(snapshot, outline[0], into, functools.partial(dist.broadcast, src=source, group=group))
+
+
+def send_parts(snapshot: Any, source: int, group: dist.ProcessGroup, into: Snapshot, part: Part) -> Snapshot:
+    """Every rank gets only its own `part` of the weights and the optimizer's state."""
+    parts: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(parts, part, group)
+    shares = [cut(snapshot, *each) for each in parts] if snapshot else []
+    outline: list[Any] = [None]
+    dist.scatter_object_list(outline, [outline_of(share) for share in shares] or None, source, group)
+    if dist.get_rank() != source:
+        return stream(None, outline[0], into, functools.partial(dist.recv, src=source, group=group))
+    for rank, share in enumerate(shares):
+        for tensor in tensors_of(share) if rank != source else []:
+            for piece in pieces(tensor, like=tensor):
+                dist.send(piece.contiguous(), rank, group)
+                unmap(piece)
+    return stream(shares[source], outline[0], into, lambda _: None)
+
+
+def cut(snapshot: Snapshot, prefix: str | None, rows: slice) -> Snapshot:
+    def share(states: dict[str, Any]) -> dict[str, Any]:
+        own = {name: state for name, state in states.items() if prefix and name.startswith(prefix)}
+        return map_tensors(lambda tensor: tensor[rows] if tensor.dim() else tensor, own)
+
+    if (prefix, rows) == WHOLE:
+        return snapshot
+    return snapshot | {key: share(snapshot[key]) for key in ("MODEL_STATE", "OPTIMIZER_STATE")}
+
+
+def outline_of(snapshot: Any) -> Any:
+    return map_tensors(lambda tensor: tensor.to("meta"), snapshot)
+
+
+def tensors_of(value: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    map_tensors(found.append, value)  # type: ignore[arg-type]
+    return found
+
+
+def room_for(outline: Any, offered: Any) -> Any:
+    if isinstance(outline, dict) and isinstance(offered, dict):
+        return {key: room_for(item, offered.get(key)) for key, item in outline.items()}
+    if torch.is_tensor(outline) and torch.is_tensor(offered) and offered.shape == outline.shape:
+        return offered
+    # empty_like keeps channels_last, which a fused optimizer needs its state to share with the weights.
+    return map_tensors(lambda tensor: torch.empty_like(tensor, device="cpu"), outline)
+
+
+def pieces(tensor: torch.Tensor, like: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    if like.nbytes <= PIECE_BYTES:
+        return (tensor,)
+    return tensor.split(max(1, len(like) * PIECE_BYTES // like.nbytes))
+
+
+def stream(snapshot: Any, outline: Snapshot, into: Snapshot, move: Callable[[torch.Tensor], Any]) -> Snapshot:
+    """`snapshot` is None except on the source. `move` sends a piece from there, and receives it elsewhere."""
+    filled = room_for(outline, into)
+    for tensor, target in zip(tensors_of(snapshot or outline), tensors_of(filled), strict=True):
+        for piece, place in zip(pieces(tensor, like=tensor), pieces(target, like=tensor), strict=True):
+            plain = piece.contiguous() if snapshot else torch.empty(piece.shape, dtype=piece.dtype)
+            move(plain)
+            place.copy_(plain)
+            if snapshot:
+                unmap(piece)
+    return filled
+
+
+def unmap(piece: torch.Tensor) -> None:
+    """Tell Linux that this part of the file is done with, or it counts as the process's until the end."""
+    if sys.platform == "linux" and piece.nbytes:
+        start = piece.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
+        length = ctypes.c_size_t(piece.data_ptr() + piece.nbytes - start)
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), length, MADV_PAGEOUT)
