@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from argparse import Namespace
 from pathlib import Path
 
@@ -139,3 +140,21 @@ def test_predict_gives_the_reported_accuracy(words, launch, tmp_path):
 def test_a_ragged_row_is_one_line_with_its_number(launch, tmp_path):
     (tmp_path / "t.csv").write_text('text,label\n"two\nlines",a\nb,b,b\n')
     launch.torchrun(3, HYBRID, "--data", "t.csv").refuses("t.csv, line 4", "3 cells")
+
+
+def test_each_process_is_sent_only_its_part_of_a_snapshot(small_table, launch):
+    code = """
+import os, torch.distributed as dist
+def counted(real):
+    def call(tensor, *words, **options):
+        os.write(1, f"got {os.environ['RANK']} {tensor.nbytes}\\n".encode())
+        return real(tensor, *words, **options)
+    return call
+dist.recv, dist.broadcast = counted(dist.recv), counted(dist.broadcast)
+"""
+    words = [HYBRID, "--data", small_table, "--table_rows", 16384, "--servers", 2, "--epochs", 1]
+    launch.torchrun(4, *words).succeeds()
+    job = launch.torchrun(4, *words, patch={"code": code}).succeeds()
+    state = 2 * 4 * 16384 * 64  # With Adagrad's sums.
+    shares = [sum(map(int, re.findall(rf"got {rank} (\d+)", job.stdout))) / state for rank in (1, 2, 3)]
+    assert shares == pytest.approx([0, 0.5, 0.5], abs=0.01)

@@ -72,6 +72,8 @@ def test_list_copy_and_run(kind, clone, wheel, small, small_text, launch, tmp_pa
         launch.command(command, "copy", folder, f"my copies/{folder}", **no_torch).succeeds()
         assert files(tmp_path / "my copies" / folder) == files(clone / folder)
     series = "ddp_tutorial_series"
+    (tmp_path / "loop").symlink_to("loop")
+    launch.command(command, "copy", series, "loop/mine", **no_torch).refuses("loop")
     launch.command(command, "copy", series, "regression", "--task", "regression", **no_torch).succeeds()
     assert (tmp_path / "regression/task.py").read_bytes() == (
         clone / series / "tasks/regression.py"

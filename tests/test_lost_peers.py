@@ -1,8 +1,12 @@
 """No silent hang: a node that dies, freezes, is cut off or never comes ends the job, with the cause."""
 
+import os
+import signal
+
 import pytest
 
-from harness.jobs import LESSON_4, free_port
+from harness.jobs import LESSON_2, LESSON_4, RNN, free_port, until
+from harness.tasks import own_task
 
 TIMEOUT = 5
 PAUSE = {"do": ["pause"], "rank": 1, "step": 3}
@@ -46,3 +50,32 @@ def test_a_launcher_that_never_arrives(launch):
     """torchrun starts no worker until all nodes are there, so only its own limit can end this wait."""
     flags = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}", "--rdzv-conf=timeout=2"]
     assert "1/2 clients joined" in launch.torchrun(1, LESSON_4, flags=flags).fails(2 + 45).output
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("name", "cause"), [("SIGSTOP", "gave no batch"), ("SIGKILL", "loader worker of rank 0")]
+)
+def test_a_frozen_or_killed_loader_worker(name, cause, launch, tmp_path):
+    fault = f"""
+import os, signal
+def fetch(self, index, fetch=Points.__getitem__):
+    if torch.utils.data.get_worker_info() and os.path.exists("out/snapshot.pt"):
+        os.kill(os.getpid(), signal.{name})
+    return fetch(self, index)
+Points.__getitem__ = fetch
+"""
+    words = [own_task(tmp_path, fault) / LESSON_4.name, "--workers", 1, "--timeout", TIMEOUT, "--out", "out"]
+    launch.torchrun(1, *words).refuses(cause, "--workers", seconds=TIMEOUT + 45)
+
+
+@pytest.mark.parametrize("launcher", ["python", "spawn", "torchrun"])
+def test_a_launcher_that_is_killed_while_its_workers_import(launcher, launch):
+    words = {"python": [RNN, "--epochs", 1000], "spawn": [LESSON_2, 1000], "torchrun": [LESSON_4, 1000]}[
+        launcher
+    ]
+    job = launch.torchrun(2, *words, cold=True) if launcher == "torchrun" else launch.python(*words, cold=True)
+    until(lambda: len(job.pids()) >= 3 + (launcher == "spawn"), "the workers to start")
+    os.kill(job.pid, signal.SIGKILL)
+    until(lambda: not job.pids(), lambda: f"the workers of {job} to go", 60)
+    assert "epoch 2 |" not in job.stdout

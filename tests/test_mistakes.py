@@ -6,7 +6,7 @@ import struct
 import pytest
 
 from harness.images import write_folders, write_idx
-from harness.jobs import LESSON_1, LESSON_2, LESSON_3, LESSON_4, SERIES
+from harness.jobs import HOSTED, LESSON_1, LESSON_2, LESSON_3, LESSON_4, RNN, SERIES
 
 IMAGES = "train-images-idx3-ubyte"
 HUGE_HEADER = struct.pack(">4I", 0x803, 2**31, 2**15, 2**15) + bytes(100)
@@ -75,3 +75,35 @@ def test_one_line_from_real_interpreters_too(launch):
 def test_a_bug_keeps_its_traceback(launch, small):
     job = launch.torchrun(2, LESSON_3, "--data", small, fault={"do": ["raise"], "rank": 1, "step": 2}).fails()
     assert "ZeroDivisionError: a bug" in job.output and "optimizer.step()" in job.output
+
+
+@pytest.mark.quick
+def test_torchruns_closing_summary_carries_the_line(launch):
+    job = launch.torchrun(2, LESSON_3, "--data", "nowhere", cold=True).refuses("nowhere")
+    assert job.errors[0] in job.output.partition("Root Cause")[2]
+
+
+@pytest.mark.parametrize("variable", ["OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "PMI_SIZE"])
+def test_copies_by_mpirun_or_srun_are_refused(variable, launch):
+    """With the variables that those launchers set, and not the launchers themselves."""
+    env = {variable: 2}
+    for script in (LESSON_1, LESSON_2, LESSON_3, RNN, HOSTED):
+        launch.python(script, env=env).refuses("started 2 copies")
+    launch.torchrun(1, LESSON_3, env=env).refuses("started 2 copies", "--rdzv-endpoint")
+
+
+def test_a_notebook_shows_the_error_and_lives_on(launch):
+    cells = f"""
+from IPython import InteractiveShell
+shell = InteractiveShell.instance()
+shell.run_cell("%run {LESSON_1} --data missing")
+shell.run_cell("%run {LESSON_1} --lr 0")
+shell.run_cell("print('alive')")
+"""
+    job = launch.python("-c", cells, cold=True, env={"IPYTHONDIR": "."}).succeeds()
+    assert len(job.errors) == 2 and "missing does not exist" in job.errors[0] and "alive" in job.stdout
+
+
+def test_a_tilde_that_the_shell_left(small, launch, tmp_path):
+    launch.python(LESSON_1, 1, "--data", small, "--out=~/x", env={"HOME": tmp_path / "home"}).succeeds()
+    assert (tmp_path / "home/x/checkpoint.pt").exists() and not (tmp_path / "~").exists()

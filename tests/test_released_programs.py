@@ -63,7 +63,7 @@ def test_every_released_name_is_still_there(folder, released, launch, tmp_path):
     assert launch.python("compare.py", released / folder, ROOT / folder).succeeds().stdout == "compared\n"
 
 
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize("name", sorted(path.stem for path in FIXTURES.glob("format-1/*.pt")))
 def test_an_old_script_trains_and_resumes_as_it_did(name, old_scripts, launch, tmp_path):
     job = JOBS[name]
     for epochs in (1, 2):
@@ -71,7 +71,7 @@ def test_an_old_script_trains_and_resumes_as_it_did(name, old_scripts, launch, t
         done = launch.torchrun(job["processes"], old_scripts(ROOT / job["script"]), *words, cwd=FIXTURES)
         assert ("Resuming from" in done.succeeds().stdout) == (epochs == 2)
     assert metrics(tmp_path / "out")[1]["test_loss"] == pytest.approx(
-        job["second_test_loss"], rel=job.get("within", 1e-4)
+        job["next_test_loss"], rel=job.get("within", 1e-4)
     )
 
 

@@ -28,16 +28,20 @@ def test_it_opens_whole_and_trains_on(saved, launch, tmp_path):
             job["processes"], ROOT / job["script"], *words, "--out", out, cwd=FIXTURES
         ).succeeds()
 
-    assert "Nothing to train" in run(1).stdout
+    epochs = before["EPOCHS_RUN"]
+    assert "Nothing to train" in run(epochs).stdout
     assert_close(out, before["MODEL_STATE"], 0)
-    run(2)
-    first, second = metrics(out)
-    assert first == before["HISTORY"][0] and second["step"] == snapshot(out)["STEP"] == 2 * first["step"]
-    # Only with all of the saved state does the second epoch come out as it did in an unbroken run.
-    assert second["test_loss"] == pytest.approx(job["second_test_loss"], rel=job.get("within", 1e-4))
+    run(epochs + 1)
+    *earlier, last = rows = metrics(out)
+    assert earlier[-1] == before["HISTORY"][-1] and last["step"] == snapshot(out)["STEP"]
+    assert [row["step"] for row in rows] == [rows[0]["step"] * (1 + epoch) for epoch in range(epochs + 1)]
+    # Only with all of the saved state does the next epoch come out as it did in an unbroken run.
+    assert last["test_loss"] == pytest.approx(job["next_test_loss"], rel=job.get("within", 1e-4))
 
 
-def test_the_current_format_has_a_fixture_for_each_job():
+def test_every_format_and_every_job_has_a_fixture():
     from support.snapshot_format import FORMAT
 
-    assert {path.stem for path in FIXTURES.glob(f"format-{FORMAT}/*.pt")} == JOBS.keys()
+    paths = list(FIXTURES.glob("format-*/*.pt"))
+    assert {torch.load(path)["FORMAT"] for path in paths} == set(range(1, FORMAT + 1))
+    assert {path.stem for path in paths} == JOBS.keys()

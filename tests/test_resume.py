@@ -7,7 +7,7 @@ import signal
 import pytest
 import torch
 
-from harness.images import write_idx
+from harness.images import write_folders, write_idx
 from harness.jobs import LESSON_1, LESSON_3
 from harness.results import assert_same_run, contents, metrics, snapshot
 
@@ -55,7 +55,7 @@ def test_twenty_restarts_in_a_row(words, launch, tmp_path):
 
 
 def test_a_kill_during_a_save_leaves_the_last_snapshot(unbroken, words, launch, tmp_path):
-    launch.torchrun(3, LESSON_3, 3, *words, fault={"do": ["SIGKILL"], "save": 2}).fails()
+    launch.torchrun(3, LESSON_3, 3, *words, fault={"do": ["SIGKILL"], "save": 4}).fails()
     assert (snapshot(tmp_path / "out")["EPOCHS_RUN"], len(metrics(tmp_path / "out"))) == (1, 2)
     launch.torchrun(3, LESSON_3, 3, *words).succeeds()
     assert_same_run(tmp_path / "out", unbroken)
@@ -94,16 +94,50 @@ def edited(**changes):
         (lambda path: os.truncate(path, 0), "damaged"),
         (flip_a_bit, "damaged"),
         (lambda path: torch.save({"MODEL_STATE": {}, "EPOCHS_RUN": 3}, path), "not a snapshot"),
-        (edited(FORMAT=2), "has format 2"),
+        (edited(FORMAT=99), "has format 99"),
         (edited(MODEL_STATE={"weight": torch.zeros(1)}), "another model"),
     ],
     ids=["truncated", "empty", "flipped bit", "foreign", "newer", "edited model"],
 )
 def test_a_bad_snapshot_is_named_and_kept(spoil, cause, finished, words, launch):
     spoil(finished / "snapshot.pt")
+    if cause == "damaged":
+        spoil(finished / "snapshot.previous.pt")
     before = contents(finished)
     launch.torchrun(2, LESSON_3, 4, *words).refuses("out/snapshot.pt", cause)
     assert contents(finished) == before
+
+
+def test_the_snapshot_before_stands_in_for_a_damaged_one(finished, unbroken, words, launch):
+    flip_a_bit(finished / "snapshot.pt")
+    damaged = contents(finished)["snapshot.pt"]
+    job = launch.torchrun(3, LESSON_3, 3, *words).succeeds()
+    assert "snapshot.pt is damaged" in job.stdout and "Resuming from out/snapshot.previous.pt" in job.stdout
+    assert contents(finished)["snapshot.damaged.pt"] == damaged
+    assert_same_run(finished, unbroken)
+
+
+def test_a_fresh_start_beside_an_older_snapshot_is_announced(finished, words, launch):
+    (finished / "snapshot.pt").unlink()
+    assert "starts afresh" in launch.torchrun(2, LESSON_3, 1, *words).succeeds().stdout
+    assert (finished / "previous/snapshot.previous.pt").exists()
+
+
+def test_changed_data_is_carried_on_with_only_on_purpose(launch, tmp_path):
+    words = ["--data", write_folders(tmp_path / "data", 8), "--batch_size", 3, "--out", "out"]
+    launch.torchrun(2, LESSON_3, 1, *words).succeeds()
+    spoiled = [tmp_path / "data/bag/4.png", tmp_path / "data/trouser/0.png"]
+    for path in spoiled:
+        os.truncate(path, 100)
+    job = launch.torchrun(2, LESSON_3, 2, *words, "--check_images").refuses("2 of 24", "--allow_changed_data")
+    assert [job.stdout.count(str(path)) for path in spoiled] == [1, 1]
+    for path in spoiled:
+        path.unlink()
+    launch.torchrun(2, LESSON_3, 2, *words).refuses("other data", "--allow_changed_data")
+    job = launch.torchrun(2, LESSON_3, 2, *words, "--allow_changed_data").succeeds()
+    assert "the training data has changed" in job.stdout and "epoch 1 |" not in job.stdout
+    (tmp_path / "data/bag").rename(tmp_path / "data/wallet")
+    launch.torchrun(2, LESSON_3, 3, *words, "--allow_changed_data").refuses("other classes")
 
 
 def test_another_job_cannot_take_over_a_snapshot(finished, words, launch, tmp_path):

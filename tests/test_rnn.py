@@ -169,3 +169,11 @@ def test_the_encoding_flag(tmp_path):
     assert "café" in corpus_of(tmp_path / "text", encoding="cp1252").vocabulary
     with pytest.raises(UsageError, match=re.escape("--encoding klingon is unknown")):
         corpus_of(tmp_path / "text", encoding="klingon")
+
+
+def test_a_resume_tells_of_other_held_out_text_and_windows(small_text, launch, tmp_path):
+    words = [RNN, "--data", small_text, "--hidden_size", 8, "--out", "out"]
+    launch.torchrun(2, *words, "--epochs", 1, "--test_data", small_text).succeeds()
+    (tmp_path / "other.txt").write_text("he said so")
+    job = launch.torchrun(2, *words, "--epochs", 2, "--test_data", "other.txt", "--bptt", 7).succeeds()
+    assert "the held-out data has changed" in job.stdout and "--bptt was 20, and is now 7" in job.stdout

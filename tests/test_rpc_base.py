@@ -83,6 +83,16 @@ def test_killing_plain_python_ends_its_workers(script, words, launch):
     assert job.fails(30).pids() == []
 
 
+@scripts(RNN, HYBRID, HOSTED, BATCH_UPDATE)
+def test_a_lone_trainer_that_loops_for_ever(script, words, launch):
+    code = """
+import time, torch.nn.functional as F
+F.cross_entropy = lambda *_, **__: [time.sleep(0.05) for _ in range(3600)]
+"""
+    job = launch.torchrun(2, script, *words, "--timeout", TIMEOUT, patch={"code": code})
+    job.refuses("no progress", "cross_entropy", seconds=TIMEOUT + 45)
+
+
 def cpu_seconds(pids):
     fields = [Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split() for pid in pids]
     return sum(int(f[11]) + int(f[12]) for f in fields) / os.sysconf("SC_CLK_TCK")
