@@ -5,11 +5,12 @@ import io
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from support.errors import UsageError
+from support.printing import counted
 
 DELIMITERS = ",\t;|"
 LONGEST_CELL = 1_000_000
@@ -35,11 +36,11 @@ class BadRow(UsageError):
         self.line = line
 
 
-def split(text: str, path: Path, delimiter: str, quotes: bool, strict: bool = True) -> Iterator[Row]:
+def split(text: Iterable[str], path: Path, delimiter: str, quotes: bool, strict: bool = True) -> Iterator[Row]:
     """The rows that are not blank, with the spaces around their cells removed."""
     csv.field_size_limit(LONGEST_CELL)
     reader = csv.reader(
-        io.StringIO(text),
+        io.StringIO(text) if isinstance(text, str) else text,
         delimiter=delimiter,
         quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
         strict=strict,
@@ -67,8 +68,9 @@ def filled_width(row: Row) -> int:
     return max(i for i, cell in enumerate(row.cells) if cell) + 1
 
 
-def fits(row: Row, width: int) -> bool:
-    return len(row.cells) >= width and not any(row.cells[width:])
+def fits(row: Row, width: int, padded: int = 0) -> bool:
+    """`padded` is the width with the unnamed columns that follow the named ones."""
+    return len(row.cells) >= width and (len(row.cells) == padded or not any(row.cells[width:]))
 
 
 def judge(text: str, path: Path, delimiter: str, is_header: Callable[[list[str]], bool] | None) -> Layout:
@@ -85,11 +87,13 @@ def judge(text: str, path: Path, delimiter: str, is_header: Callable[[list[str]]
         if not rows:
             continue
         usual = Counter(len(row.cells) for row in rows).most_common(1)[0][0]
-        top = rows[: MOST_TITLE_ROWS + 1] if is_header else rows[:1]
+        top = rows[: MOST_TITLE_ROWS + 1]
+        if not is_header:  # Only a lone cell can then be told from a row of the table.
+            top = [next((row for row in top if len(row.cells) > 1 and usual > 1), top[0])]
         named = [row for row in top if is_header and is_header(row.cells)]
         first = (named or [row for row in top if filled_width(row) == usual] or top)[0]
         width = filled_width(first) if is_header else len(first.cells)
-        below = [fits(row, width) for row in rows if row.line >= first.line]
+        below = [fits(row, width, len(first.cells)) for row in rows if row.line >= first.line]
         evenness = sum(below) / len(below) if named or width > 1 else 0
         layouts.append(Layout(delimiter, first, bool(named), evenness))
     if not layouts:
@@ -116,37 +120,52 @@ def without_hint(text: str) -> tuple[str, str | None]:
     return ("\n" + text[hint.end() :], hint[1]) if hint else (text, None)
 
 
-def read_rows(text: str, path: Path, layout: Layout, width: int, quotes: str) -> list[Row]:
-    """The layout's first row and all below it, each `width` cells wide."""
-    above = re.match(rf"(?:.*\n){{{layout.first.line - 1}}}", text)
-    assert above is not None
-    text = "\n" * (layout.first.line - 1) + text[above.end() :]
+class Rows:
+    """The rows from the layout's first on, each at least `width` cells wide, read anew for each loop over them.
 
-    def read(with_quotes: bool) -> list[Row]:
-        rows = []
-        for row in split(text, path, layout.delimiter, with_quotes):
-            if not fits(row, width):
-                problem = f"{len(row.cells)} cells, where the table has {width} columns."
+    Making this checks them all. With `header`, the first is left out.
+    """
+
+    def __init__(
+        self, lines: Iterable[str], path: Path, layout: Layout, width: int, quotes: str, header: bool = False
+    ) -> None:
+        self.lines, self.path, self.layout, self.width, self.header = lines, path, layout, width, header
+        # Spreadsheets quote the cells of a TSV. Most other programs never do, and a quote is then just text.
+        unsure = quotes == "auto" and layout.delimiter == "\t" and any('"' in line for line in lines)
+        readings, failures = {}, []
+        for self.quotes in (True, False) if unsure else (quotes != "none",):
+            try:
+                readings[self.quotes] = Counter(map(filled_width, self))
+            except BadRow as failure:
+                failures.append(failure)
+        if not readings:
+            raise max(failures, key=lambda failure: failure.line)
+        self.quotes, self.filled_widths = max(readings), readings[max(readings)]
+        if len(self) != readings[min(readings)].total():
+            line = next(row.line for row in self if any("\n" in cell for cell in row.cells))
+            raise BadRow(
+                path, line, "a quote here may be text, or may join lines. Say --quotes none or --quotes csv."
+            )
+
+    def __len__(self) -> int:
+        return self.filled_widths.total()
+
+    def __iter__(self) -> Iterator[Row]:
+        first, delimiter = self.layout.first, self.layout.delimiter
+        lines = counted(self.lines, getattr(self.lines, "lines", 0), self.path.name, "line")
+        below = (line if number >= first.line else "\n" for number, line in enumerate(lines, 1))
+        rows = split(below, self.path, delimiter, self.quotes)
+        header = next(rows).cells if self.header else []
+        for row in rows:
+            if not fits(row, self.width, len(header)):
+                problem = f"{len(row.cells)} cells, where the table has {self.width} columns."
                 raise BadRow(
-                    path, row.line, f"{problem} Mend the row, or quote cells that hold {layout.delimiter!r}."
+                    self.path, row.line, f"{problem} Mend the row, or quote cells that hold {delimiter!r}."
                 )
-            rows.append(row)
-        return rows
+            if self.width > 1 and row.cells == header:
+                raise BadRow(self.path, row.line, "the header is repeated here. Remove this line.")
+            yield row
 
-    if quotes != "auto" or layout.delimiter != "\t" or '"' not in text:
-        return read(quotes != "none")
-    # Spreadsheets quote the cells of a TSV. Most other programs never do, and a quote is then just text.
-    readings, failures = [], []
-    for with_quotes in (True, False):
-        try:
-            readings.append(read(with_quotes))
-        except BadRow as failure:
-            failures.append(failure)
-    if not readings:
-        raise max(failures, key=lambda failure: failure.line)
-    if len(readings[0]) != len(readings[-1]):
-        line = next(row.line for row in readings[0] if any("\n" in cell for cell in row.cells))
-        raise BadRow(
-            path, line, "a quote here may be text, or may join lines. Say --quotes none or --quotes csv."
-        )
-    return readings[0]
+
+def read_rows(text: str, path: Path, layout: Layout, width: int, quotes: str) -> list[Row]:
+    return list(Rows(list(io.StringIO(text)), path, layout, width, quotes))

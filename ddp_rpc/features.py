@@ -1,84 +1,45 @@
-"""Hash the cells of each row to a bag of rows of the embedding table."""
+"""From a user's tables to training and held-out bags of ids, and a summary of what was understood."""
 
-import functools
 import itertools
 import random
-import re
-import unicodedata
 import zlib
 from argparse import Namespace
 from array import array
+from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 import torch
 
+from bags import STRAIGHT_QUOTES as STRAIGHT_QUOTES
+from bags import WORD as WORD
+from bags import Bags as Bags
+from bags import cell_features as cell_features
+from bags import hashed as hashed
+from bags import word_features as word_features
+from kinds import Kind, column_kind, describe, guess_kind, learn_kind
+from labels import (
+    UNSEEN,
+    class_names,
+    class_numbers,
+    read_labels,
+    refuse_a_title,
+    require_classes,
+    tell_of_unseen,
+)
 from support.errors import UsageError
-from table import LABEL_NAMES, Table, read_table
+from support.finished_run import read_run
+from support.printing import say
+from support.snapshot_format import read
+from support.summary import listed, say_classes
+from table import LABEL_NAMES, Table, open_table, plain
+from values import Ambiguous, Spelling, is_missing
 
-# Runs of anything but ASCII punctuation and spaces. Unlike \w, this keeps the vowel marks of other scripts.
-WORD = re.compile(r"[^\s!-/:-@\[-`{-~]+")
-STRAIGHT_QUOTES = str.maketrans("‘’“”", "''\"\"")
-UNSEEN = -100  # A test label that training never saw. No prediction equals it, and cross_entropy ignores it.
 HELD_OUT = 0.2
-
-
-def hashed(column: str, kind: str, value: str) -> int:
-    # Python's hash() of a string differs from process to process.
-    return zlib.crc32(f"{column}\0{kind}\0{value}".encode())
-
-
-@functools.lru_cache(maxsize=1 << 16)
-def word_features(column: str, word: str) -> array:
-    marked = f"<{word}>"
-    pieces = [marked[i : i + n] for n in (3, 4, 5) for i in range(len(marked) - n + 1)]
-    if not word.isascii():  # Where a character is a syllable or a word, three are too many.
-        pieces += [*word, *(a + b for a, b in itertools.pairwise(word))]
-    return array("I", [hashed(column, "word", word), *(hashed(column, "piece", piece) for piece in pieces)])
-
-
-def cell_features(column: str, kind: str, cell: str) -> array:
-    # Case, full-width letters and curly quotes come from the keyboard, not from the meaning.
-    cell = unicodedata.normalize("NFKC", cell).casefold().translate(STRAIGHT_QUOTES)
-    if kind == "category":
-        return array("I", [hashed(column, "value", " ".join(cell.split()))])
-    words = WORD.findall(cell)
-    features = array("I", [hashed(column, "pair", f"{a} {b}") for a, b in itertools.pairwise(["", *words, ""])])
-    for word in words:
-        features += word_features(column, word)
-    return features
-
-
-def column_kind(cells: list[str]) -> str:
-    """Text if cells tend to have several words, or many characters of a script without spaces."""
-    filled = [cell for cell in cells[:: max(1, len(cells) // 1000)] if cell]
-    wordy = sum(
-        len(cell.split()) > 1 or (len(cell) > 5 and len(cell.encode()) > 2 * len(cell)) for cell in filled
-    )
-    return "text" if wordy > len(filled) / 4 else "category"
-
-
-class Bags:
-    """A bag of ids for each row of a table, end to end in one tensor."""
-
-    def __init__(self, table: Table, columns: dict[str, str], table_rows: int) -> None:
-        hashes, starts = array("I"), array("q", [0])
-        for cells in zip(*(table.column(name) for name in columns), strict=True):
-            for (name, kind), cell in zip(columns.items(), cells, strict=True):
-                hashes += cell_features(name, kind, cell)
-            starts.append(len(hashes))
-        self.ids, self.starts = np.frombuffer(hashes, np.uint32), np.frombuffer(starts, np.int64)
-        self.ids %= table_rows
-
-    def __len__(self) -> int:
-        return len(self.starts) - 1
-
-    def take(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The ids of these rows, and where each row's begin, with the end as a last entry."""
-        bags = [self.ids[self.starts[row] : self.starts[row + 1]] for row in rows.tolist()]
-        offsets = torch.tensor([0, *itertools.accumulate(map(len, bags))])
-        return torch.from_numpy(np.concatenate(bags).astype(np.int64)), offsets
+MOST_CELLS_SAMPLED = 300_000
 
 
 @dataclass
@@ -94,34 +55,123 @@ class Split:
         return *self.bags.take(self.rows[samples]), self.labels[samples]
 
 
-def load_splits(args: Namespace) -> tuple[list[Split], dict[str, Any]]:
-    """The training and the held-out rows, and the facts for run.json."""
-    table = read_table(args.data, args, [args.label] if args.label else list(LABEL_NAMES))
-    label = table.label_name(args.label)
-    labels = table.labels(label)
-    table.require_classes(label)
-    columns = {name: column_kind(table.column(name)) for name in table.feature_names(args.columns, label)}
-    bags, rows = Bags(table, columns, args.table_rows), list(range(len(labels)))
+def earlier_run(args: Namespace) -> dict[str, Any]:
+    """The facts of the run that this one resumes. Its weights fit only the features that it had."""
+    if not hasattr(args, "out") or not (snapshot := Path(args.out, "snapshot.pt")).exists():
+        return {}
+    if snapshot.with_name("run.json").exists():
+        return read_run(snapshot.parent)
+    try:
+        return {"without_numbers": "kinds" not in read(snapshot, mapped=True)["SETTINGS"]}
+    except UsageError:  # The resume will say what is wrong with it.
+        return {}
 
+
+def sample(table: Table, names: list[str], rows: Container[int]) -> tuple[dict[str, list[str]], set[str]]:
+    """The start of each cell of these rows, by column, and the columns that have nothing in any row."""
+    places, empty = {name: table.place(name) for name in names}, set(names)
+    cells: dict[str, list[str]] = {name: [] for name in names}
+    for number, row in enumerate(table.rows):
+        empty = {name for name in empty if not row.cells[places[name]]}
+        for name in names if number in rows else ():
+            cells[name].append(row.cells[places[name]][:100])
+    return cells, empty
+
+
+def spelling_of(table: Table, columns: dict[str, Any], args: Namespace) -> Spelling:
+    numbers = [name for name, kind in columns.items() if kind == "number" or "unit" in kind]
+    places, rows = (
+        list(map(table.place, numbers)),
+        itertools.islice(table.rows, 20_000 // (len(numbers) + 1) + 100),
+    )
+    return Spelling.of((row.cells[place] for row in rows for place in places), table.delimiter, args)
+
+
+def learn_columns(table: Table, names: list[str], rows: array, args: Namespace) -> dict[str, Kind]:
+    """`rows` are the training rows. A column that has nothing in it is left out."""
+    given = {
+        plain(name): kind for name, _, kind in (w.rpartition("=") for w in getattr(args, "kinds", None) or [])
+    }
+    if unknown := given.keys() - names:
+        raise UsageError(
+            f"--kinds names {min(unknown)!r}, which is no column to learn from. {table.listing()}."
+        )
+    stride = max(1, len(rows) // min(50_000, max(1000, MOST_CELLS_SAMPLED // len(names))))
+    cells, empty = sample(table, names, set(rows[::stride]))
+    dates = Spelling.of([], table.delimiter, args)
+    kinds = {name: given.get(name) or guess_kind(cells[name], dates) for name in names if name not in empty}
+    if not kinds:
+        raise UsageError(f"{table.path} has nothing beside its labels. Give it columns to learn from.")
+    spelling, columns = spelling_of(table, kinds, args), {}
+    for name, kind in kinds.items():
+        try:
+            filled = [cell for cell in cells[name] if not is_missing(cell)]
+            columns[name] = learn_kind(kind, filled, spelling)
+        except Ambiguous as error:
+            raise UsageError(f"{table.path}, column {name!r}: {error}") from error
+    return columns
+
+
+def load_splits(
+    args: Namespace, earlier: dict[str, Any] | None = None, file: IO[bytes] | None = None
+) -> tuple[list[Split], dict[str, Any]]:
+    """The training and the held-out rows, and the facts for run.json. Their ids go to `file`, if given."""
+    earlier = earlier_run(args) if earlier is None else earlier
+    table = open_table(args.data, args, [args.label] if args.label else list(LABEL_NAMES))
+    label = table.label_name(args.label)
+    spellings, labels = read_labels(table, label)
+    if args.no_header and not earlier:
+        refuse_a_title(table, spellings, labels)
+    require_classes(table, label, spellings)
+
+    rows = array("i", range(len(labels)))
     if args.test_data:
-        other = read_table(args.test_data, args, [label])
-        test_labels, test_bags = other.labels(label), Bags(other, columns, args.table_rows)
-        test_rows = list(range(len(test_labels)))
+        other = open_table(args.test_data, args, [label])
+        test_spellings, test_labels = read_labels(other, label)
+        test_rows = array("i", range(len(test_labels)))
     else:  # Shuffled first, because tables are often sorted by class.
         random.Random(args.seed).shuffle(rows)
         held_out = max(1, round(HELD_OUT * len(rows)))
-        test_labels, test_bags, test_rows, rows = labels, bags, rows[:held_out], rows[held_out:]
+        test_spellings, test_labels, test_rows, rows = spellings, labels, rows[:held_out], rows[held_out:]
 
-    classes = sorted({labels[row] for row in rows})
+    apart = spellings if earlier.get("without_numbers") else earlier.get("classes", [])
+    classes = class_names([spellings[number] for number in {labels[row] for row in rows}], set(apart))
     if len(classes) < 2:
         raise UsageError(f"{args.data} has only one class left once a fifth is held out. Add rows.")
-    numbers = {name: number for number, name in enumerate(classes)}
-    train = Split(bags, torch.tensor(rows), torch.tensor([numbers[labels[row]] for row in rows]))
-    test_numbers = [numbers.get(test_labels[row], UNSEEN) for row in test_rows]
-    test = Split(test_bags, torch.tensor(test_rows), torch.tensor(test_numbers))
-
-    checksum = zlib.crc32(
-        bags.ids.data, zlib.crc32(train.labels.numpy().data, zlib.crc32(repr(classes).encode()))
+    test_numbers = class_numbers(test_spellings, classes)
+    unseen = Counter(
+        test_spellings[test_labels[r]] for r in test_rows if test_numbers[test_labels[r]] == UNSEEN
     )
+    tell_of_unseen(unseen, len(test_rows), classes)
+
+    names, columns = table.feature_names(args.columns, label), earlier.get("columns", {})
+    if earlier.get("without_numbers"):  # The first release knew only text and categories.
+        columns = {name: column_kind(table.column(name)) for name in names}
+    elif not columns or not columns.keys() <= set(names) <= {*columns, *earlier.get("empty", [])}:
+        columns = learn_columns(table, names, rows, args)
+    bags = test_bags = Bags(table, columns, args.table_rows, spelling_of(table, columns, args), file)
+    if args.test_data:
+        test_bags = Bags(other, columns, args.table_rows, spelling_of(other, columns, args), file)
+
+    def split(bags: Bags, rows: array, labels: array, numbers: list[int]) -> Split:
+        return Split(
+            bags, torch.from_numpy(np.array(rows)), torch.from_numpy(np.take(numbers, np.take(labels, rows)))
+        )
+
+    train = split(bags, rows, labels, class_numbers(spellings, classes))
+    test = split(test_bags, test_rows, test_labels, test_numbers)
+    empty = [name for name in names if name not in columns]
+    say(f"{len(train)} rows of {args.data} | holding out {len(test)} of {args.test_data or 'them, seeded'}")
+    kinds = (f"{name}: {describe(columns[name])}" for name in table.names if name in columns)
+    say(f"label: {label} | {listed(kinds)}")
+    if left := [
+        f"{n} (empty)" if n in empty else n for n in table.names if n and n != label and n not in columns
+    ]:
+        say(f"left out: {listed(left)}")
+    say_classes(classes, train.labels, test.labels)
+
+    checksum = bags.checksum(zlib.crc32(train.labels.numpy().data, zlib.crc32(repr(classes).encode())))
     summary = f"{len(train)} rows in {len(classes)} classes, crc {checksum:08x}"
-    return [train, test], dict(data=summary, layout=table.names, label=label, columns=columns, classes=classes)
+    layout = [name for place, name in enumerate(table.names) if place < table.filled or name not in empty]
+    facts = dict(data=summary, layout=layout, label=label, columns=columns, empty=empty, classes=classes)
+    return [train, test], facts

@@ -25,11 +25,12 @@ import torch.nn.functional as F
 from torch.distributed import rpc
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from features import UNSEEN, Split, load_splits
+from features import UNSEEN, Split
 from hybrid_model import HybridModel, build_head, build_table, shard_rows
+from kinds import KINDS, name_and_kind
+from node_data import load_once_a_node
 from support import process
 from support.cli import SAMPLE_DATA, Parser, count, up_to
-from support.collectives import gather
 from support.errors import UsageError, one_line_errors
 from support.heartbeat import watching_peers
 from support.limits import require_memory
@@ -188,10 +189,8 @@ def main(args: Namespace) -> None:
     torch.sparse.check_sparse_tensor_invariants.disable()  # As by default. Saying so avoids a warning.
 
     with watching_peers(args.timeout) as everyone:
-        splits, facts = load_splits(args) if is_trainer else ([], None)
-        dist.barrier(everyone)
-        first_trainers_facts = gather(facts, args.timeout)[0]
-        results = RunDirectory(args, facts or first_trainers_facts, writer=rank == 0, resumes=True)
+        splits, facts = load_once_a_node(args, is_trainer, everyone)
+        results = RunDirectory(args, facts, writer=rank == 0, resumes=True)
         progress = build_part(args.trainers, device, results, args)
         dist.barrier(everyone)
         if isinstance(trainers, dist.ProcessGroup):  # Only its members got a real group.
@@ -210,6 +209,7 @@ def arguments() -> Parser:
     parser.add_argument("--test_data", type=Path, help="held-out table (default: a fifth of --data)")
     parser.add_argument("--label", help="column to predict (default: label, class, category or target)")
     parser.add_argument("--columns", nargs="+", help="columns to predict it from (default: all others)")
+    parser.add_argument("--kinds", nargs="+", type=name_and_kind, help=f"COLUMN=KIND, from {', '.join(KINDS)}")
     add_format_arguments(parser)
     parser.add_argument("--servers", type=count, default=1, help="processes that share the table")
     parser.add_argument("--trainers", type=count, default=2, help="to start, without torchrun")
@@ -223,6 +223,7 @@ def arguments() -> Parser:
     parser.may_change("epochs", "servers", "trainers")
     # What these lead to is compared, and a server needs none of them.
     parser.per_node("data", "test_data", "label", "columns", "no_header", "delimiter", "quotes", "encoding")
+    parser.per_node("decimal", "date_format")
     return parser
 
 

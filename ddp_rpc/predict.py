@@ -3,18 +3,22 @@
 python predict.py runs/main sample_data/topics.csv
 """
 
+import tempfile
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from features import Bags
+from features import Bags, spelling_of
 from hybrid_model import LocalModel
+from labels import meaning
 from support.cli import Parser
 from support.devices import single_device
 from support.errors import UsageError, one_line_errors
 from support.finished_run import RUN_HELP, load_run, load_weights
-from table import add_format_arguments, read_table
+from support.predictions import add_output_arguments, class_lines
+from table import Table, add_format_arguments, open_table
 
 
 @one_line_errors
@@ -29,22 +33,35 @@ def main(args: Namespace) -> None:
     # A file without a header is laid out like the training file, with or without its label.
     if settings.no_header:
         args.no_header = True
-    table = read_table(args.file, args, list(columns), narrowest=len(columns))
+    args.date_format = [*(vars(args).get("date_format") or []), *(run["settings"].get("date_format") or [])]
+    table = open_table(args.file, args, list(columns), narrowest=len(columns))
     if args.no_header:
-        layout = run["layout"]
-        if len(table.names) == len(layout) - 1:
-            table.names = [name for name in layout if name != run["label"]]
-        elif len(table.names) == len(layout):
-            table.names = layout
-        else:
-            raise UsageError(
-                f"{args.file} has {len(table.names)} columns, and the training file had {len(layout)}. "
-                "Give the same columns, with or without the label."
-            )
+        table.names = names_by_place(table, run)
+    spelling = spelling_of(table, columns, args)
+    spelling.decimal = spelling.decimal or run["settings"].get("decimal")
 
-    bags = Bags(table, columns, settings.table_rows)
-    for rows in torch.arange(len(bags)).split(256):
-        print("\n".join(run["classes"][number] for number in model(*bags.take(rows)).argmax(dim=1).tolist()))
+    with tempfile.TemporaryFile() as file:
+        bags = Bags(table, columns, settings.table_rows, spelling, file)
+        forms = vars(args).get("probabilities", False), vars(args).get("csv", False)
+        for rows in torch.arange(len(bags)).split(256):
+            numbers = [str(row + 1) for row in rows.tolist()]
+            print("\n".join(class_lines(model(*bags.take(rows)), run["classes"], numbers, *forms)))
+
+
+def names_by_place(table: Table, run: dict[str, Any]) -> list[str]:
+    layout, cells = run["layout"], len(table.names)
+    if cells < len(layout) - 1 or table.filled > len(layout):
+        raise UsageError(
+            f"{table.path} has {cells} columns, and the training file had {len(layout)}. "
+            "Give the same columns, with or without the label."
+        )
+    # An empty last column may be no more than a separator at the end of each line.
+    place, labels = layout.index(run["label"]), {"", *map(meaning, run["classes"])}
+    if cells >= len(layout) and (
+        table.filled == len(layout) or all(meaning(row.cells[place]) in labels for row in table.rows)
+    ):
+        return layout
+    return [name for name in layout if name != run["label"]]
 
 
 def arguments() -> Parser:
@@ -52,6 +69,7 @@ def arguments() -> Parser:
     parser.add_argument("run_dir", type=Path, help=RUN_HELP)
     parser.add_argument("file", type=Path, help="a table with the run's feature columns")
     add_format_arguments(parser)
+    add_output_arguments(parser)
     parser.add_device()
     return parser
 

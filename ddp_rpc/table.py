@@ -1,16 +1,20 @@
 """Pick the label and the feature columns out of a user's table."""
 
+import io
+import itertools
 from argparse import ArgumentTypeError, Namespace
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from delimited import BadRow, Row, filled_width, find_layout, read_rows, without_hint
+from delimited import LONGEST_CELL, Rows, filled_width, find_layout, without_hint
+from labels import MOST_CLASSES as MOST_CLASSES
+from labels import read_labels, require_classes
 from support.cli import Parser
 from support.errors import UsageError
-from support.text_files import note, read_text
+from support.text_files import TextFile, note
 
 LABEL_NAMES = ("label", "class", "category", "target")
-MOST_CLASSES = 10_000
 
 
 def one_character(text: str) -> str:
@@ -24,6 +28,8 @@ def add_format_arguments(parser: Parser) -> None:
     parser.add_argument("--delimiter", type=one_character, help="(default: whichever of , ; | and tab fits)")
     parser.add_argument("--quotes", choices=["auto", "csv", "none"], default="auto", help="none: they are text")
     parser.add_argument("--encoding", help="without a byte-order mark (default: UTF-8, else Windows-1252)")
+    parser.add_argument("--decimal", choices=".,", help="mark before a number's fraction (default: as shown)")
+    parser.add_argument("--date_format", action="append", help="for dates that are not ISO: %%d/%%m/%%Y, say")
 
 
 def plain(name: str) -> str:
@@ -34,17 +40,27 @@ def plain(name: str) -> str:
 class Table:
     path: Path
     names: list[str]  # An unnamed column, such as a data frame's index, is "".
-    rows: list[Row]
+    rows: Any  # Rows, or a list of them.
+    delimiter: str = ","
+    filled: int = 0  # How many columns there are, up to the last that has anything in it.
+    guessed: bool = False  # No header was found, and `names` are from the row that looked most like one.
 
     def listing(self) -> str:
-        return "Its columns are: " + ", ".join(name[:40] for name in self.names if name)
+        names = ", ".join(name[:40] for name in self.names if name)
+        advice = ". If that is no header, give --no_header, and name the columns by number" * self.guessed
+        return f"Its columns are: {names}{advice}"
+
+    def place(self, name: str) -> int:
+        if (found := self.names.count(plain(name))) != 1 or self.guessed:
+            twice = f"has {found} columns called {name!r}: rename one"
+            raise UsageError(
+                f"{self.path} {twice if found > 1 else f'has no column {name!r}'}. {self.listing()}."
+            )
+        return self.names.index(plain(name))
 
     def column(self, name: str) -> list[str]:
-        if (found := self.names.count(plain(name))) != 1:
-            problem = f"has {found} columns called {name!r}: rename one" if found else f"has no column {name!r}"
-            raise UsageError(f"{self.path} {problem}. {self.listing()}.")
-        index = self.names.index(plain(name))
-        return [row.cells[index] for row in self.rows]
+        place = self.place(name)
+        return [row.cells[place] for row in self.rows]
 
     def label_name(self, given: str | None) -> str:
         found = [plain(given)] if given else [name for name in LABEL_NAMES if name in self.names]
@@ -66,55 +82,59 @@ class Table:
         return sorted(set(names))
 
     def labels(self, name: str) -> list[str]:
-        labels = [" ".join(label.split()) for label in self.column(name)]
-        for row, label in zip(self.rows, labels, strict=True):
-            if not label:
-                raise BadRow(
-                    self.path, row.line, f"the label ({name}) is empty. Fill it in, or remove the row."
-                )
-        return labels
+        spellings, numbers = read_labels(self, name)
+        return [spellings[number] for number in numbers]
 
     def require_classes(self, name: str) -> None:
-        classes, where = set(self.labels(name)), f"the column {name!r} of {self.path}"
-        if len(classes) == 1:
-            raise UsageError(f"{where} has only one class, {min(classes)!r}. Check --label, or add rows.")
-        if len(self.rows) >= 20 and len(classes) > len(self.rows) / 2:
-            raise UsageError(
-                f"{where} has {len(classes)} values in {len(self.rows)} rows, so it looks like an id. "
-                "Name a column of classes with --label."
-            )
-        if len(classes) > MOST_CLASSES:
-            raise UsageError(
-                f"{where} has {len(classes):,} classes, over the limit of {MOST_CLASSES:,}. Merge some."
-            )
-        if len({label.casefold() for label in classes}) < len(classes):
-            note(f"{where} has labels that differ only in case. They count as different classes.")
+        require_classes(self, name, read_labels(self, name)[0])
 
 
-def read_table(path: Path, args: Namespace, looked_for: list[str], narrowest: int = 2) -> Table:
-    """The header is the first row, `narrowest` or more wide, that has one of the names `looked_for`."""
+def looks_like_data(cells: list[str], name: str) -> bool:
+    """Whether a `name` such as 3 is more likely a column's place. A data frame's header counts up: 0, 1, 2."""
+    if not (name.isdecimal() and len(name) < 6 and int(name) <= len(cells)):
+        return False
+    numbers = [int(cell) if cell.isdecimal() and len(cell) < 6 else None for cell in cells]
+    return not any(a is not None and b == a + 1 for a, b in itertools.pairwise(numbers)) or any(
+        a is not None and b is not None and b != a + 1 for a, b in itertools.pairwise(numbers)
+    )
+
+
+def open_table(path: Path, args: Namespace, looked_for: list[str], narrowest: int = 2) -> Table:
+    """The header is the first row, `narrowest` or more wide, that has one of the names `looked_for`.
+
+    The rows stay in the file.
+    """
 
     def is_header(cells: list[str]) -> bool:
         names = [plain(cell) for cell in cells if cell]
-        return len(names) >= narrowest and any(plain(name) in names for name in looked_for)
+        found = [name for name in looked_for if plain(name) in names]
+        return (
+            len(names) >= narrowest
+            and bool(found)
+            and not (len(looked_for) == 1 and looks_like_data(cells, *found))
+        )
 
-    text, hint = without_hint(read_text(path, args.encoding, or_windows=True))
+    file, top = TextFile(path, args.encoding, or_windows=True), io.StringIO()
+    for line in itertools.takewhile(lambda _: top.tell() < 2 * LONGEST_CELL, file):
+        top.write(line)
+    text, hint = without_hint(top.getvalue())
     layout = find_layout(text, path, args.delimiter or hint, None if args.no_header else is_header)
-    if args.no_header:
-        names = [str(number + 1) for number in range(len(layout.first.cells))]
-        return Table(path, names, read_rows(text, path, layout, len(names), args.quotes))
-
-    names = [plain(cell) for cell in layout.first.cells[: filled_width(layout.first)]]
-    if not layout.recognised:
-        return Table(path, names, [])  # The caller will miss its column, and list these.
-    if any(line.strip() for line in text.split("\n", layout.first.line - 1)[:-1]):
-        note(f"{path}: line {layout.first.line} is the header, and the lines above it are not read.")
-    header, *rows = read_rows(text, path, layout, len(names), args.quotes)
-    if not rows:
+    first, width = layout.first, len(layout.first.cells) if args.no_header else filled_width(layout.first)
+    names = [str(n + 1) if args.no_header else plain(cell) for n, cell in enumerate(first.cells[:width])]
+    if not (layout.recognised or args.no_header):
+        return Table(path, names, [], guessed=True)  # The caller will miss its column, and list these.
+    if any(line.strip() for line in text.split("\n", first.line - 1)[:-1]):
+        note(f"{path}: the table starts at line {first.line}, and the lines above it are not read.")
+    if not (rows := Rows(file, path, layout, width, args.quotes, header=not args.no_header)):
         raise UsageError(f"{path} has a header and no rows. Give a table that has some.")
-    if "" in names and any(row.cells[names.index("")] for row in rows):
-        note(f"{path}: column {names.index('') + 1} has no name, and is not used.")
-    for row in rows:
-        if len(names) > 1 and row.cells == header.cells:
-            raise BadRow(path, row.line, "the header is repeated here. Remove this line.")
-    return Table(path, names, rows)
+    for place in (place for place, name in enumerate(names) if not name):
+        note(f"{path}: column {place + 1} has no name, and is not used.")
+    if wider := sum(number for filled, number in rows.filled_widths.items() if filled > width):
+        note(f"{path}: {wider} rows have cells after column {width}, which have no name and are not used.")
+    return Table(path, names, rows, layout.delimiter, max(rows.filled_widths))
+
+
+def read_table(path: Path, args: Namespace, looked_for: list[str], narrowest: int = 2) -> Table:
+    """The same, with the rows in a list."""
+    table = open_table(path, args, looked_for, narrowest)
+    return replace(table, rows=list(table.rows))

@@ -14,6 +14,7 @@ from support.cli import Parser, one_line_errors
 from support.devices import single_device
 from support.errors import UsageError
 from support.finished_run import NOT_FACTS, RUN_HELP, load_run, load_weights
+from support.predictions import add_output_arguments
 
 
 @one_line_errors
@@ -22,7 +23,9 @@ def main(args: Namespace) -> None:
     run, weights = load_run(args.run_dir, needs="settings")
     facts = {name: value for name, value in run.items() if name not in NOT_FACTS}
     # The task sees the settings that it was trained with, under this command's own.
-    args = Namespace(**{"probabilities": False} | run["settings"] | vars(args) | {"predicting": True})
+    args = Namespace(
+        **{"probabilities": False, "csv": False} | run["settings"] | vars(args) | {"predicting": True}
+    )
     try:
         model = task.build_model(args, facts)
     except (AttributeError, KeyError) as error:
@@ -42,9 +45,7 @@ def arguments() -> Parser:
     parser = Parser(__doc__)
     parser.add_argument("run_dir", type=Path, help=RUN_HELP)
     parser.add_argument("inputs", nargs="+", help="what to predict for, such as image files or directories")
-    parser.add_argument(
-        "--probabilities", action="store_true", help="print JSON with every class's probability"
-    )
+    add_output_arguments(parser)
     parser.add_device()
     if hasattr(task, "add_prediction_arguments"):
         task.add_prediction_arguments(parser)

@@ -91,4 +91,5 @@ def add_prediction_arguments(parser: Parser) -> None:
 
 def predict(model: nn.Module, args: Namespace, facts: dict[str, Any], inputs: list[str]) -> Iterable[str]:
     """The lines that predict.py prints. Here, `inputs` are image files and directories."""
-    return classify_images(model, lambda path: read_image(path, facts["shape"]), facts["classes"], inputs, args)
+    read = functools.partial(read_image, shape=facts["shape"], levels=facts.get("levels"))
+    return classify_images(model, read, facts["classes"], inputs, args)

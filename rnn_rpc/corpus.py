@@ -1,6 +1,7 @@
 """Turn text files into a vocabulary and compact tensors of word numbers."""
 
 import functools
+import itertools
 import random
 import re
 import unicodedata
@@ -54,6 +55,17 @@ def split_words(line: str, tokenize: str) -> list[str]:
     return (
         line.split() if tokenize == "spaces" else [word for chunk in line.split() for word in separate(chunk)]
     )
+
+
+def join_words(words: list[str]) -> str:
+    """With spaces, except between the characters and punctuation of a script that has none."""
+
+    def unspaced(character: str) -> bool:
+        wide = unicodedata.east_asian_width(character) in "WF" and not character.isalnum()
+        return wide or unicodedata.name(character, "").startswith(UNSPACED)
+
+    pairs = itertools.pairwise(words)
+    return "".join(words[:1] + [b if unspaced(a[-1]) and unspaced(b[0]) else f" {b}" for a, b in pairs])
 
 
 def number_words(text: str, tokenize: str, numbers: dict[str, int]) -> torch.Tensor:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from corpus import END_OF_LINE, split_words
+from corpus import END_OF_LINE, join_words, split_words
 from rnn import LanguageModel
 from support.cli import Parser, count, positive, whole
 from support.devices import single_device
@@ -39,7 +39,8 @@ def main(args: Namespace) -> None:
         logits[1] = -torch.inf  # <unk> is no word to write.
         tokens = torch.multinomial((logits / args.temperature).softmax(0), 1, generator=generator)
         words.append(vocabulary[tokens.item()])
-    print("\n".join(line.strip() for line in " ".join(words).split(END_OF_LINE)))
+    text = " ".join(words) if run["tokenize"] == "spaces" else join_words(words)
+    print("\n".join(line.strip() for line in text.split(END_OF_LINE)))
 
 
 def arguments() -> Parser:

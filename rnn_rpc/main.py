@@ -151,6 +151,11 @@ def build_part(rank: int, device: torch.device, results: RunDirectory, args: Nam
 
 def run_trainer(corpus: Corpus, results: RunDirectory, progress: Progress, args: Namespace) -> None:
     say(f"{results.facts['data']} | unigram perplexity {corpus.unigram_perplexity():.1f}")
+    unknown = [f"{(tokens == 1).sum() / len(tokens):.1%}" for tokens in (corpus.train, corpus.test)]
+    say(
+        f"{len(corpus.test)} tokens held out, from {args.test_data or 'a seeded tenth'} | split into words by "
+        f"--tokenize {corpus.tokenize} | not in the vocabulary: {unknown[0]}, and {unknown[1]} held out"
+    )
     model = SplitLanguageModel(rpc.remote("server", own_module), own_module())
     optimizer = dist_optim.DistributedOptimizer(StandIn, model.parameter_rrefs())
     snapshots = Snapshots(results, {"test": of_checksum(*results.facts["held_out"])})

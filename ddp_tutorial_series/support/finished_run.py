@@ -26,9 +26,10 @@ def read_run(directory: Path) -> dict[str, Any]:
 
 def earlier_facts(args: Namespace) -> dict[str, Any]:
     """The facts of the run that --allow_changed_data carries on. Reuse those that the weights depend on."""
+    if not getattr(args, "allow_changed_data", False):
+        return {}
     out = Path(args.out)
-    carries_on = getattr(args, "allow_changed_data", False) and (out / "snapshot.pt").exists()
-    return read_run(out) if carries_on and (out / "run.json").exists() else {}
+    return read_run(out) if (out / "snapshot.pt").exists() and (out / "run.json").exists() else {}
 
 
 def load_run(directory: Path, needs: str) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:

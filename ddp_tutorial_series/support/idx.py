@@ -11,9 +11,11 @@ import torch
 
 from .errors import UsageError
 from .image_data import ImageData, InMemory
+from .image_layout import is_hidden
 from .limits import require_memory
+from .printing import say
 
-NAME = re.compile(r"(train|t10k|test)-(images|labels)[-.]idx\d-ubyte(\.gz)?", re.IGNORECASE)
+NAME = re.compile(r"(?:.*[-_.])?(train|t10k|test)-(images|labels)[-.]idx\d-ubyte(\.gz)?", re.IGNORECASE)
 FASHION = "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot".split(",")  # noqa: SIM905
 BEST_GZIP_RATIO = 1032
 MOST_UNZIPPED = 4 << 30
@@ -22,20 +24,27 @@ AGAIN = "Download or copy it again."
 
 def idx_files(directory: Path) -> dict[tuple[str, str], Path]:
     """By (train or test, images or labels). Of a file and its gzipped twin, the plain one is taken."""
-    files = {}
+    sets: dict[str, dict[tuple[str, str], Path]] = {}
     for path in sorted(directory.iterdir(), reverse=True):
-        if (match := NAME.fullmatch(path.name)) and path.is_file():
+        if (match := NAME.fullmatch(path.name)) and path.is_file() and not is_hidden(path.name):
+            files = sets.setdefault(path.name[: match.start(1)], {})
             files["train" if match[1].lower() == "train" else "test", match[2].lower()] = path
-    return files
+    if len(sets) > 1 and "" not in sets:
+        names = ", ".join(f"{prefix}*" for prefix in sorted(sets))
+        raise UsageError(f"{directory} holds several data sets: {names}. Put one in a directory of its own.")
+    return sets[min(sets)] if sets else {}
 
 
 def find_idx(root: Path) -> Path | None:
-    """The directory with the IDX files: `root` itself, or torchvision's `root/NAME/raw`."""
+    """The directory with the IDX files: `root` itself, torchvision's `root/NAME/raw`, or its only folder."""
     if idx_files(root):
         return root
     found = [path for path in (root / "raw", *sorted(root.glob("*/raw"))) if path.is_dir() and idx_files(path)]
     if len(found) > 1:
         raise UsageError(f"{root} holds several data sets. Give --data one of: {', '.join(map(str, found))}.")
+    inside = [path for path in root.iterdir() if path.is_dir() and not is_hidden(path.name)]
+    if not found and len(inside) == 1 and not inside[0].is_symlink():
+        return find_idx(inside[0])
     return found[0] if found else None
 
 
@@ -108,5 +117,7 @@ def load_idx(directory: Path) -> ImageData:
         raise UsageError(f"the training and test images in {directory} differ in size. Use one data set.")
     if train.labels.min() == train.labels.max():
         raise UsageError(f"every training image in {directory} has the same label. Give two classes or more.")
+    if idx_files(directory)["train", "images"].name.lower().startswith("emnist"):
+        say("note: EMNIST stores its images transposed, so transpose yours before you predict with this run.")
     classes = int(max(train.labels.max(), test.labels.max())) + 1
     return ImageData(train, test, class_names(directory, classes), train.checksum())

@@ -1,7 +1,7 @@
 """What an image data set is, however it was read."""
 
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch.utils.data import Dataset
 
 from .data import Data
 from .loading import send
+from .pixel_levels import describe
 
 
 def normalise(pixels: torch.Tensor) -> torch.Tensor:
@@ -44,6 +45,7 @@ class ImageData(Data):
     test: Any
     classes: list[str]
     checksum: int = 0  # Lets a resume notice other data of the same size.
+    levels: dict[str, Any] = field(default_factory=dict)  # Of deep pixels: see pixel_levels.py.
 
     def __post_init__(self) -> None:
         self.shape = tuple(self.test[0][0].shape)
@@ -52,7 +54,9 @@ class ImageData(Data):
     def facts(self) -> dict[str, Any]:  # type: ignore[override]
         size = "x".join(map(str, self.shape))
         summary = f"{len(self.train)} images of {size} in {len(self.classes)} classes, crc {self.checksum:08x}"
-        facts = {"data": summary, "classes": self.classes, "shape": list(self.shape)}
+        facts: dict[str, Any] = {"data": summary, "classes": self.classes, "shape": list(self.shape)}
+        if self.levels:
+            facts |= {"data": f"{summary}, {describe(self.levels)}", "levels": self.levels}
         # No checksum means a user's own Datasets, in a script from an earlier release.
         return facts if self.checksum else facts | {"fingerprints": self.fingerprints(workers=0)}
 

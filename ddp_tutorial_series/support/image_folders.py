@@ -1,44 +1,31 @@
 """Read a folder for each class. Only the file names are held in memory."""
 
 import functools
+import os
 import random
 import statistics
-import unicodedata
 import zlib
+from collections import Counter
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 from torch.utils.data import Subset
 from torchvision.datasets import ImageFolder
-from torchvision.datasets.folder import IMG_EXTENSIONS
 
 from .errors import UsageError
 from .image_data import ImageData
-from .image_files import open_image, read_image, require_readable
+from .image_files import levels_of, open_image, read_image, require_readable
+from .image_layout import EXTENSIONS as EXTENSIONS
+from .image_layout import TEST_NAMES as TEST_NAMES
+from .image_layout import class_folders, composed, files_under, find_splits, images_under
+from .image_layout import is_hidden as is_hidden
+from .image_layout import is_image as is_image
+from .printing import say
+from .summary import listed
 
-EXTENSIONS = (*IMG_EXTENSIONS, ".gif", ".jfif", ".avif", ".heic")
-TEST_NAMES = ("test", "val", "valid", "validation")
 LARGEST_DEFAULT_SIDE = 64
 HELD_OUT = 0.2
-
-
-def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "__pycache__", "@eaDir")
-
-
-def is_image(root: Path, path: str | Path) -> bool:
-    parts = Path(path).relative_to(root).parts
-    return parts[-1].lower().endswith(EXTENSIONS) and not any(map(is_hidden, parts))
-
-
-def class_folders(root: Path) -> list[str]:
-    folders = (path for path in root.iterdir() if path.is_dir())
-    return sorted(folder.name for folder in folders if any(is_image(root, f) for f in folder.rglob("*")))
-
-
-def composed(name: str) -> str:
-    """macOS and Linux spell an accented file name with different code points."""
-    return unicodedata.normalize("NFC", name)
 
 
 class Folder(ImageFolder):
@@ -46,7 +33,15 @@ class Folder(ImageFolder):
 
     def __init__(self, root: Path, names: list[str]) -> None:
         self.names = names
-        super().__init__(root, is_valid_file=functools.partial(is_image, root))
+        super().__init__(root)
+
+    @staticmethod
+    def make_dataset(directory: str | Path, class_to_idx: dict[str, int], *_: Any, **__: Any) -> list[Any]:
+        return [
+            (path, class_to_idx[name])
+            for name in sorted(class_to_idx)
+            for path in sorted(images_under(Path(directory, name)), key=os.path.split)
+        ]
 
     def find_classes(self, directory: str | Path) -> tuple[list[str], dict[str, int]]:
         numbers, found = {name: i for i, name in enumerate(self.names)}, class_folders(Path(directory))
@@ -55,10 +50,14 @@ class Folder(ImageFolder):
         return self.names, {name: numbers[composed(name)] for name in found}
 
 
+def about_a_thousand(paths: list[str]) -> list[str]:
+    return paths[:: max(1, len(paths) // 1000)]
+
+
 def usual_shape(paths: list[str], side: int | None) -> tuple[int, int, int]:
     """Judged from the headers of about a thousand files: colour if any is, and their median size."""
     colour, sides = False, []
-    for path in paths[:: max(1, len(paths) // 1000)]:
+    for path in about_a_thousand(paths):
         with open_image(path) as image:
             colour |= Image.getmodebase(image.mode) != "L"
             sides.append(max(image.size))
@@ -81,28 +80,44 @@ def split_each_class(folder: Folder, seed: int) -> tuple[Subset, Subset]:
     return Subset(folder, train), Subset(folder, test)
 
 
-def load_folders(root: Path, side: int | None, seed: int, check: bool = False) -> ImageData:
-    parts = {path.name.lower(): path for path in root.iterdir() if path.is_dir()}
-    train_root = parts["train"] if "train" in parts and class_folders(parts["train"]) else root
-    if train_root == root and "train" in parts and parts.keys() & TEST_NAMES:
-        train_root = parts["train"]  # These are splits without class folders, not classes called so.
-    names = sorted(map(composed, class_folders(train_root)))
+def say_what_is_left_out(root: Path, used: list[str]) -> None:
+    def place(path: Path) -> str:
+        top, *below = path.relative_to(root).parts
+        if is_image(root, path):
+            return f"images in {root / top if below else root}"
+        return f"{path.suffix.lower() or 'other'} files"
+
+    if left := Counter(place(Path(path)) for path in sorted(set(files_under(root)) - set(used))):
+        say(f"left out: {listed((f'{number} {what}' for what, number in left.most_common()), 10)}")
+
+
+def load_folders(
+    root: Path, side: int | None, seed: int, check: bool = False, levels: dict[str, Any] | None = None
+) -> ImageData:
+    train_root, test_root = find_splits(root)
+    names = sorted(map(composed, folders := class_folders(train_root)))
     if len(names) < 2:
         raise UsageError(
             f"{train_root} has no IDX files, and {len(names)} folders of images. "
             "Put the images of each class in a folder of its own, for two classes or more."
         )
-    if check:
-        require_readable([str(path) for path in sorted(root.rglob("*")) if is_image(root, path)])
-    train = Folder(train_root, names)
+    first, second = (class_folders(train_root / name) for name in folders[:2])
+    if len(shared := sorted(set(first) & set(second))) > 1:
+        inner = listed(shared, 5)
+        say(f"note: {folders[0]} and {folders[1]} are taken as classes, and not the folders in each: {inner}.")
+
+    train, test = Folder(train_root, names), test_root and Folder(test_root, names)
     paths = [path for path, _ in train.samples]
-    train.loader = functools.partial(read_image, shape=usual_shape(paths, side))
+    used = paths + [path for path, _ in (test.samples if test else [])]
+    if check:
+        require_readable(used)
+    say(f"training on {train_root} | holding out {test_root or 'a seeded fifth of each class'}")
+    say_what_is_left_out(root, used)
+    levels = levels_of(about_a_thousand(paths)) if levels is None else levels
+    train.loader = functools.partial(read_image, shape=usual_shape(paths, side), levels=levels)
     listing = "\n".join(composed(Path(path).relative_to(train_root).as_posix()) for path in paths)
     checksum = zlib.crc32(listing.encode(errors="surrogateescape"))
-
-    for name in TEST_NAMES:
-        if train_root != root and name in parts and class_folders(parts[name]):
-            test = Folder(parts[name], names)
-            test.loader = train.loader
-            return ImageData(train, test, names, checksum)
-    return ImageData(*split_each_class(train, seed), names, checksum)
+    if not test:
+        return ImageData(*split_each_class(train, seed), names, checksum, levels)
+    test.loader = train.loader
+    return ImageData(train, test, names, checksum, levels)

@@ -9,8 +9,9 @@ import torch
 from PIL import Image, ImageDraw, ImageOps
 
 from .errors import UsageError
-from .image_files import as_seen, open_image
-from .predictions import class_lines
+from .image_files import as_seen, levels_of, open_image
+from .image_layout import images_under
+from .predictions import class_lines, one_line
 
 BATCH_SIZE = 64
 TILE, CAPTION, COLUMNS = 112, 20, 8
@@ -23,11 +24,7 @@ def find_images(inputs: Sequence[str]) -> list[Path]:
         if not path.is_dir():
             found.append(path)
             continue
-        from .image_folders import is_image  # Imports torchvision, which takes seconds.
-
-        if not (
-            inside := sorted(file for file in path.rglob("*") if is_image(path, file) and not file.is_dir())
-        ):
+        if not (inside := sorted(map(Path, images_under(path)))):
             raise UsageError(f"there are no images in {path}. Give image files, or a directory that has some.")
         found += inside
     return found
@@ -46,13 +43,16 @@ def classify_images(
         raise UsageError(f"--picture {args.picture} is one of the images. Give it another name.")
     if args.picture and len(paths) > MOST_TILES:
         raise UsageError(f"--picture can show {MOST_TILES} images, not {len(paths)}. Name fewer.")
-    with_paths = not args.probabilities and any(Path(name).is_dir() for name in inputs)
+    as_csv = getattr(args, "csv", False)
+    with_paths = not (args.probabilities or as_csv) and any(Path(name).is_dir() for name in inputs)
     for start in range(0, len(paths), BATCH_SIZE):
         batch = paths[start : start + BATCH_SIZE]
         logits = model(torch.stack([read(path) for path in batch]).to(device))
         names += [classes[number] for number in logits.argmax(dim=1).tolist()]
-        lines = class_lines(logits, classes, list(map(str, batch)), args.probabilities)
-        yield from (f"{path}\t{line}" if with_paths else line for path, line in zip(batch, lines, strict=True))
+        lines = class_lines(logits, classes, list(map(str, batch)), args.probabilities, as_csv)
+        yield from (
+            f"{one_line(path)}\t{line}" if with_paths else line for path, line in zip(batch, lines, strict=True)
+        )
     if args.picture:
         save_picture(paths, names, args.picture)
 
@@ -63,7 +63,9 @@ def save_picture(paths: list[Path], names: list[str], picture: Path) -> None:
     for i, (path, name) in enumerate(zip(paths, names, strict=True)):
         left, top = i % columns * TILE, i // columns * (TILE + CAPTION)
         with open_image(path) as image:
-            tile = ImageOps.pad(as_seen(image).convert("RGB"), (TILE - 4, TILE - 4), color="white")
+            tile = ImageOps.pad(
+                as_seen(image, levels_of([path])).convert("RGB"), (TILE - 4, TILE - 4), color="white"
+            )
         sheet.paste(tile, (left + 2, top + 2))
         ImageDraw.Draw(sheet).text((left + 4, top + TILE), name, fill="black", font_size=13)
     try:

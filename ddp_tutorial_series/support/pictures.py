@@ -12,21 +12,27 @@ from .image_data import InMemory
 from .image_files import as_seen, open_image
 
 
-def read_picture(path: str | Path, side: int) -> Image.Image:
+def read_picture(path: str | Path, side: int, levels: dict[str, Any] | None = None) -> Image.Image:
     """`side` is the least that will be needed. A JPEG decodes far faster at a reduced size."""
     with open_image(path) as image:
         image.draft(None, (2 * side, 2 * side))
-        return as_seen(image).convert("RGB")
+        return as_seen(image, levels).convert("RGB")
 
 
 class Pictures(Dataset):
     """The (transform(picture), class number) pairs of a split that `images.load_data` returned."""
 
-    def __init__(self, split: Any, side: int, transform: Callable[[Image.Image], Any]) -> None:
+    def __init__(
+        self,
+        split: Any,
+        side: int,
+        transform: Callable[[Image.Image], Any],
+        levels: dict[str, Any] | None = None,
+    ) -> None:
         is_part = isinstance(split, Subset)
         self.source = split.dataset if is_part else split
         self.indices: Any = split.indices if is_part else range(len(split))
-        self.side, self.transform = side, transform
+        self.side, self.transform, self.levels = side, transform, levels
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -36,4 +42,4 @@ class Pictures(Dataset):
         if isinstance(source, InMemory):
             return self.transform(to_pil_image(source.pixels[index]).convert("RGB")), int(source.labels[index])
         path, label = source.samples[index]
-        return self.transform(read_picture(path, self.side)), label
+        return self.transform(read_picture(path, self.side, self.levels)), label

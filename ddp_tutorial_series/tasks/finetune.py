@@ -51,8 +51,8 @@ def held_out_transform(side: int) -> transforms.Compose:
 def load_data(args: Namespace) -> Data:
     found, side = images.load_data(args), args.image_size
     augment = [transforms.RandomResizedCrop(side, scale=(0.6, 1)), transforms.RandomHorizontalFlip()]
-    train = Pictures(found.train, side, transforms.Compose([*augment, *AS_PRETRAINED]))
-    return Data(train, Pictures(found.test, side, held_out_transform(side)), facts=found.facts)
+    train = Pictures(found.train, side, transforms.Compose([*augment, *AS_PRETRAINED]), found.levels)
+    return Data(train, Pictures(found.test, side, held_out_transform(side), found.levels), facts=found.facts)
 
 
 class Classifier(nn.Module):
@@ -127,5 +127,9 @@ def predict(model: nn.Module, args: Namespace, facts: dict[str, Any], inputs: li
     """`inputs` are image files and directories."""
     side, transform = args.image_size, held_out_transform(args.image_size)
     return classify_images(
-        model, lambda path: transform(read_picture(path, side)), facts["classes"], inputs, args
+        model,
+        lambda path: transform(read_picture(path, side, facts.get("levels"))),
+        facts["classes"],
+        inputs,
+        args,
     )

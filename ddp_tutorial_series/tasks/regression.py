@@ -19,6 +19,7 @@ from support.cli import SAMPLE_DATA, Parser, fraction, up_to
 from support.data import Data
 from support.errors import UsageError
 from support.finished_run import earlier_facts
+from support.printing import say
 from support.progress import one_cycle
 
 SAMPLE = SAMPLE_DATA.parent / "tasks/sample_arrays/brightness.npz"
@@ -56,6 +57,8 @@ def load_data(args: Namespace) -> Data:
         order = torch.randperm(len(train[0]), generator=torch.Generator().manual_seed(args.seed))
         test = [array[order[: len(order) // 5]] for array in train]
         train = [array[order[len(order) // 5 :]] for array in train]
+    (rows, inputs), targets = train[0].shape, train[1].shape[1]
+    say(f"{rows} + {len(test[0])} rows | {inputs} inputs in {args.x!r} | {targets} targets in {args.y!r}")
 
     facts = {}
     for name, array in zip("xy", train, strict=True):  # From the training rows alone.

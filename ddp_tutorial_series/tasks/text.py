@@ -27,6 +27,7 @@ from support.finished_run import earlier_facts
 from support.predictions import class_lines
 from support.printing import Percent, say
 from support.progress import one_cycle
+from support.summary import say_classes
 
 SAMPLE = SAMPLE_DATA.parent / "tasks/sample_text/topics.csv"
 TEXT_NAMES, LABEL_NAMES = ("text", "sentence", "definition"), ("label", "class", "category", "target")
@@ -89,9 +90,8 @@ def load_data(args: Namespace) -> Data:
     vocabulary = [word for word, times in counts.most_common(args.vocab_size) if times > 1]
     vocabulary = earlier_facts(args).get("vocabulary", vocabulary)  # With --allow_changed_data.
     cut = sum(len(words(text)) > args.most_words for text, _ in train + test)
-    say(
-        f"{len(train)} + {len(test)} texts | {len(classes)} classes | {len(vocabulary)} words | {cut} texts cut"
-    )
+    say(f"{len(train)} + {len(test)} texts | {len(vocabulary)} words | {cut} texts cut")
+    say_classes(list(classes), *([classes[label] for _, label in rows] for rows in (train, test)))
 
     def samples(rows: list[tuple[str, ...]]) -> list[dict[str, Any]]:
         encoded = encode((text for text, _ in rows), vocabulary, args)
@@ -158,4 +158,6 @@ def predict(model: nn.Module, args: Namespace, facts: dict[str, Any], inputs: li
     device = next(model.parameters()).device
     for text, ids in zip(inputs, encode(inputs, facts["vocabulary"], args), strict=True):
         row = torch.tensor([ids]).to(device)
-        yield from class_lines(model(row, row != PADDING), facts["classes"], [text], args.probabilities)
+        yield from class_lines(
+            model(row, row != PADDING), facts["classes"], [text], args.probabilities, args.csv
+        )

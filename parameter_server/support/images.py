@@ -2,14 +2,21 @@
 
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
+
+from torch.utils.data import Subset
 
 from .cli import SAMPLE_DATA, Parser, up_to
 from .downloads import DOWNLOADS, download
 from .errors import UsageError
+from .finished_run import earlier_facts
 from .idx import find_idx, load_idx
-from .image_data import ImageData
+from .image_data import ImageData, InMemory
 from .limits import require_memory
 from .models import MODELS
+from .pixel_levels import describe
+from .printing import say
+from .summary import say_classes
 
 DATA_HELP = f"a directory of IDX files or of class folders, or {', '.join(DOWNLOADS)} (default: the sample)"
 
@@ -38,6 +45,20 @@ def add_image_arguments(parser: Parser) -> None:
 
 
 def load_data(args: Namespace) -> ImageData:
+    data = read_data(args)
+    parts = [f"{len(data.train)} + {len(data.test)} images of {'x'.join(map(str, data.shape))}"]
+    say(" | ".join(filter(None, [*parts, describe(data.levels)])))
+    say_classes(data.classes, labels_of(data.train), labels_of(data.test))
+    return data
+
+
+def labels_of(split: Any) -> Any:
+    if isinstance(split, Subset):
+        return [split.dataset.targets[index] for index in split.indices]  # type: ignore[attr-defined]
+    return split.labels if isinstance(split, InMemory) else split.targets
+
+
+def read_data(args: Namespace) -> ImageData:
     root = SAMPLE_DATA if args.data is None else Path(args.data).expanduser()
     if args.data in DOWNLOADS and not root.exists():
         return download(args.data)
@@ -53,6 +74,8 @@ def load_data(args: Namespace) -> ImageData:
             return load_idx(directory)
         from .image_folders import load_folders  # Imports torchvision, which takes seconds.
 
-        return load_folders(root, args.image_size, args.seed, getattr(args, "check_images", False))
+        earlier = earlier_facts(args)  # With --allow_changed_data, the weights know the scale of that run.
+        check, levels = getattr(args, "check_images", False), earlier.get("levels", {}) if earlier else None
+        return load_folders(root, args.image_size, args.seed, check, levels)
     except OSError as error:
         raise UsageError(f"cannot read {error.filename or root}: {error.strerror}. Check --data.") from error
