@@ -16,4 +16,5 @@ done
 "$PYTHON" -m mypy --explicit-package-bases tools
 programs=$("$PYTHON" -c 'import sysconfig; print(sysconfig.get_path("scripts"))')
 PATH=$programs:$PATH shellcheck --external-sources --source-path=SCRIPTDIR .ci/run ./*.sh ./*/*.sh ./*/*/*.sh
-exec "$PYTHON" -m pytest "$@"
+# Jobs spend much of their time waiting, so three at once suit two cores. With -n 0, they run one by one.
+exec "$PYTHON" -m pytest -n 3 --dist worksteal "$@"

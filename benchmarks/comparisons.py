@@ -152,6 +152,18 @@ class Plan:
             runs |= {f"{kind} x1": run(1), f"{kind} x10": run(10)}
         return Comparison("Ten times the data", runs, most_rounds=1, measure=one_by_one)
 
+    def memory(self) -> Comparison:
+        runs = {}
+        for name, epochs in (("save", 1), ("load", 2)):
+            arguments = [epochs, *self.images("mlp", 0)]
+            out = self.inputs.directory / "large"
+            runs[name] = Run("ddp_tutorial_series", "peers/large_snapshot.py", 1, arguments, out=out)
+        runs |= {
+            "small": self.table("peers/reading_table.py", 1),
+            "large": self.table("peers/reading_table.py", 600),
+        }
+        return Comparison("Memory", runs, most_rounds=1, measure=one_by_one)
+
 
 COMPARISONS: dict[str, Callable[[Plan], Comparison]] = {
     "mlp": lambda plan: plan.frameworks("mlp", usual=5, tuned=1.3),
@@ -172,7 +184,8 @@ COMPARISONS: dict[str, Callable[[Plan], Comparison]] = {
     "options": Plan.options,
     "to_90": Plan.to_90,
     "tenfold": Plan.tenfold,
+    "memory": Plan.memory,
 }
-# Between them, these launch every peer.
+# Between them, these launch every peer that is timed.
 SHORT = ["mlp", "light_dataset", "ddp_rpc", "batch_update_mlp", "slow_trainer", "rnn_rpc", "sparse_hook"]
 ONE_DEVICE = ["mlp", "cnn", "lesson4_mlp", "lesson4_cnn", "snapshots", "options", "to_90"]

@@ -1,6 +1,7 @@
 """Write the data sets of each size that the comparisons need."""
 
 import gzip
+import itertools
 import struct
 import sys
 from pathlib import Path
@@ -49,7 +50,10 @@ class Inputs:
         lines = (ROOT / sample).read_text().splitlines(keepends=True)
         count = round((len(lines) - header) * share * self.scale)
         path = self.directory / f"{share}-{Path(sample).name}"
-        path.write_text("".join(lines[:header] + (lines[header:] * int(share + 1))[:count]))
+        with open(path, "w") as file:
+            file.writelines(
+                itertools.chain(lines[:header], itertools.islice(itertools.cycle(lines[header:]), count))
+            )
         return path
 
     def text(self, share: float = 1) -> Path:

@@ -30,6 +30,7 @@ class Run:
     processes: int
     arguments: list[Any]
     samples_a_step: int = 0
+    out: Path | None = None  # For a run that resumes another.
 
     def command(self, epochs: int) -> list[str]:
         script = ROOT / ("benchmarks" if self.script.startswith("peers/") else self.folder) / self.script
@@ -41,14 +42,14 @@ class Run:
 class Job(contextlib.AbstractContextManager):
     def __init__(self, run: Run, epochs: int = 0) -> None:
         self.run, self.directory = run, tempfile.TemporaryDirectory()
-        self.out, self.start = Path(self.directory.name), time.perf_counter()
+        self.out, self.start = run.out or Path(self.directory.name), time.perf_counter()
         self.log: list[str] = []
         self.epochs_done_at: list[float] = []
         self.events: queue.Queue[str] = queue.Queue()
         self.workers: list[psutil.Process] = []
         self.launcher = subprocess.Popen(
             [*run.command(epochs), "--out", str(self.out)],
-            cwd=self.out,
+            cwd=self.directory.name,
             # One thread a process, for everyone: two ranks then have a core each, and one rank has one core.
             env=os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT / run.folder)},
             stdout=subprocess.PIPE,
@@ -125,6 +126,9 @@ class Job(contextlib.AbstractContextManager):
         self.require(status == 0)
         peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         found = {"seconds": time.perf_counter() - self.start, "peak_mb": peak / 1e6}
+        found |= {f"{path.stem}_bytes": path.stat().st_size for path in self.out.glob("*.pt")}
+        if ranks := [json.loads(path.read_text()) for path in self.out.glob("memory-*.json")]:
+            return found | {name: sum(figures[name] for figures in ranks) for name in ranks[0]}
         if (self.out / "benchmark.json").exists():
             trainers = json.loads((self.out / "benchmark.json").read_text())["trainers"]
             medians = {name: {k: v["median"] for k, v in t["metrics"].items()} for name, t in trainers.items()}
@@ -135,5 +139,4 @@ class Job(contextlib.AbstractContextManager):
             "first_epoch_s": self.first_epoch_seconds,
             "train_loss": self.rows()[-1]["train_loss"],
             "seconds_to_90": next((at for row, at in times if row.get("test_accuracy", 0) >= 0.9), None),
-            **{f"{path.stem}_bytes": path.stat().st_size for path in self.out.glob("*.pt")},
         }

@@ -93,6 +93,18 @@ def tenfold(runs: Runs) -> str:
     return table("Data | Seconds, launch to exit | Peak MB | Training time alone", rows)
 
 
+def memory(runs: Runs) -> str:
+    save, load, small, large = (runs[name][0] for name in ("save", "load", "small", "large"))
+    state, file = save["snapshot_bytes"] / 1e6, large["file_mb"]
+    rows = [
+        ("Saving a snapshot", state, save["save_mb"]),
+        ("Loading it", state, load["load_newest_mb"]),
+        ("Reading a CSV, all of `ddp_rpc`'s three processes", file, large["node_mb"] - small["node_mb"]),
+    ]
+    cells = ([work, f"{size:,.0f}", f"{extra:,.0f}", f"{extra / size:.2f}"] for work, size, extra in rows)
+    return table("Work | File, MB | Extra memory at the peak, MB | As a multiple of the file", cells)
+
+
 def projection(runs: Runs) -> str:
     compute, size = median(runs["limit"], "step_ms") / 1000, median(runs["lesson 3"], "checkpoint_bytes")
 
@@ -112,7 +124,7 @@ def tables(results: dict[str, Any]) -> dict[str, str]:
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
     sections = {"machine": f"Measured on {results['hardware']}, with {versions}."}
     sections |= {"ratios": ratio_table(results), "runs": run_table(results)}
-    for write in (sparse_hook, snapshots, options, to_90, tenfold, projection):
+    for write in (sparse_hook, snapshots, options, to_90, tenfold, memory, projection):
         if comparison := results["comparisons"].get("cnn" if write is projection else write.__name__):
             sections[write.__name__] = write(comparison["runs"])
     return sections

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from harness.jobs import HYBRID, LESSON_1, LESSON_3, LESSON_4, LESSON_5, RNN, until
-from harness.results import assert_same_run, metrics, snapshot
+from harness.results import assert_close, assert_same_run, metrics, snapshot
 from harness.tasks import own_task
 
 both_lessons = pytest.mark.parametrize("lesson", [LESSON_4.name, LESSON_5.name])
@@ -76,7 +76,10 @@ def test_an_error_in_evaluation_costs_no_training(lesson, unbroken, launch, tmp_
     )
     assert snapshot(tmp_path / "out")["STEP"] == 37
     launch.torchrun(2, own_task(tmp_path) / lesson, 2, "--out", "out").succeeds()
-    assert_same_run(tmp_path / "out", unbroken)
+    assert_close(tmp_path / "out", unbroken, 0)  # Lesson 3 adds up its training loss in another order.
+    assert [row["test_loss"] for row in metrics(tmp_path / "out")] == [
+        row["test_loss"] for row in metrics(unbroken)
+    ]
 
 
 @pytest.mark.parametrize("lesson", [LESSON_1.name, LESSON_3.name, LESSON_5.name])

@@ -75,5 +75,5 @@ def test_alone_with_only_torch_torchvision_and_numpy(folder, small, small_text, 
     }[folder]
     copy = shutil.copytree(ROOT / folder, tmp_path / "my copy")
     job = launch.command("bash", copy / "run_example.sh", *words, patch={"code": ONLY_THREE}).succeeds()
-    assert ("bandwidth" if folder == "launcher_example" else "epoch 1 |") in job.stdout
+    assert ("bandwidth" if folder == "launcher_example" else "epoch 1 | train") in job.stdout
     assert job.output == job.stdout

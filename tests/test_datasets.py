@@ -77,7 +77,7 @@ def test_weights_set_how_often_a_sample_is_drawn_and_repeats_are_augmented_anew(
 def test_with_workers_the_dataset_is_first_touched_in_a_worker():
     touched = []
     data = Data(*[Items(lambda index: touched.append(index) or index)] * 2)
-    data.first_batch(4, CPU, Namespace(seed=0, workers=1))
+    data.first_batch(4, 1, CPU, Namespace(seed=0, workers=1))
     assert data.fingerprints(workers=2)["train"]["parts"] and not touched
 
 

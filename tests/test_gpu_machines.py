@@ -131,7 +131,7 @@ def test_an_abort_under_spawn_is_explained(small, launch):
 def test_bf16_compression_on_a_wheel_without_cuda(small, launch):
     patch = {"code": "import torch; torch.version.cuda = None"}
     job = launch.torchrun(2, LESSON_5, 1, "--data", small, "--compress", "bf16", patch=patch).succeeds()
-    assert "epoch 1 |" in job.stdout
+    assert "epoch 1 | train" in job.stdout
 
 
 def starting_with(method):
@@ -145,7 +145,7 @@ def starting_with(method):
 def test_a_signal_to_every_process_while_loader_workers_start(method, name, launch, tmp_path):
     words = [1000, "--data", write_folders(tmp_path / "data", 20), "--workers", 1, "--batch_size", 4]
     job = launch.torchrun(1, LESSON_4, *words, cold=True, **starting_with(method))
-    job.wait_for("epoch 1")  # The next epoch's worker starts now.
+    job.wait_for(r"epoch 1 \| train")  # The next epoch's worker starts now.
     job.signal_workers(name)
     job.fails()
     step = snapshot(tmp_path / "runs/multinode")["STEP"]

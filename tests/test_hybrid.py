@@ -86,7 +86,7 @@ def test_killed_and_resumed_gives_the_same_bits(rank, unbroken, words, launch, t
     launch.torchrun(
         3, HYBRID, *words, "--epochs", 3, fault={"do": ["SIGKILL"], "rank": rank, "step": 12}
     ).fails()
-    assert "epoch 1 |" not in launch.torchrun(3, HYBRID, *words, "--epochs", 3).succeeds().stdout
+    assert "epoch 1 | train" not in launch.torchrun(3, HYBRID, *words, "--epochs", 3).succeeds().stdout
     assert_same_run(tmp_path / "out", unbroken)
 
 

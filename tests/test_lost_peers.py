@@ -30,7 +30,7 @@ def test_a_frozen_worker(small, launch):
 
 def test_a_cut_link(small, hosts, launch):
     jobs = launch.nodes([1, 1], LESSON_4, 1000, "--data", small, "--timeout", TIMEOUT, hosts=hosts)
-    jobs[0].wait_for("epoch 1")
+    jobs[0].wait_for(r"epoch 1 \| train")
     hosts[1].unplug()
     for job in jobs:
         job.wait_for("error: ", seconds=TIMEOUT + 15)

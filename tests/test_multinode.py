@@ -74,7 +74,7 @@ dist.all_reduce = lambda *a, **k: (os.write(1, b"all-reduce\\n"), real(*a, **k))
 
 def test_a_signal_to_torchrun_reaches_the_workers(words, launch, tmp_path):
     job = launch.torchrun(2, LESSON_4, 1000, *words[1:], cold=True)
-    job.wait_for("epoch 1")
+    job.wait_for(r"epoch 1 \| train")
     os.kill(job.pid, signal.SIGTERM)
     job.fails(30)
     assert f"saved at step {snapshot(tmp_path / 'out')['STEP']}." in job.stdout

@@ -221,7 +221,10 @@ MISTAKES = {
     ),
     "a mean": ("losses = lambda *a, each=losses: each(*a).mean()", "shape []", 'reduction="none"'),
     "broadcast losses": ("losses = lambda *a, each=losses: each(*a) + torch.zeros(8, 1)", "shape [8, 8]"),
-    "totals of samples": ("totals = lambda *a: {'loss': losses(*a)}", "totals() gave 'loss' the shapes"),
+    "totals of samples": (
+        "totals = lambda *a: {'loss': losses(*a), 'right': 0}",
+        "totals() gave 'loss' the shapes",
+    ),
     "a score called step": ("scores = lambda *a: {'test_loss': 1, 'step': 2}", "a score is called step"),
     "a list as a score": ("scores = lambda *a: {'test_loss': 1, 'each': [1, 2]}", "each is not one number"),
     "an object as a fact": (

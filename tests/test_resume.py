@@ -135,7 +135,7 @@ def test_changed_data_is_carried_on_with_only_on_purpose(launch, tmp_path):
         path.unlink()
     launch.torchrun(2, LESSON_3, 2, *words).refuses("other data", "--allow_changed_data")
     job = launch.torchrun(2, LESSON_3, 2, *words, "--allow_changed_data").succeeds()
-    assert "the training data has changed" in job.stdout and "epoch 1 |" not in job.stdout
+    assert "the training data has changed" in job.stdout and "epoch 1 | train" not in job.stdout
     (tmp_path / "data/bag").rename(tmp_path / "data/wallet")
     launch.torchrun(2, LESSON_3, 3, *words, "--allow_changed_data").refuses("other classes")
 
@@ -169,6 +169,6 @@ def test_two_jobs_cannot_share_one_out(unbroken, words, launch, tmp_path):
 
 def test_workers_end_with_a_killed_torchrun(words, launch):
     job = launch.torchrun(2, LESSON_3, 1000, *words, cold=True)
-    job.wait_for("epoch 1")
+    job.wait_for(r"epoch 1 \| train")
     os.kill(job.pid, signal.SIGKILL)
     assert job.fails(30).pids() == []

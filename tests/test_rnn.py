@@ -177,3 +177,12 @@ def test_a_resume_tells_of_other_held_out_text_and_windows(small_text, launch, t
     (tmp_path / "other.txt").write_text("he said so")
     job = launch.torchrun(2, *words, "--epochs", 2, "--test_data", "other.txt", "--bptt", 7).succeeds()
     assert "the held-out data has changed" in job.stdout and "--bptt was 20, and is now 7" in job.stdout
+
+
+def test_japanese_is_generated_without_spaces(launch, tmp_path):
+    (tmp_path / "t.txt").write_bytes(("猫が好きです。犬も好きです。\n" * 60).encode("shift_jis"))
+    words = [RNN, "--data", "t.txt", "--hidden_size", 16, "--epochs", 1, "--batch_size", 2, "--out", "out"]
+    launch.torchrun(2, *words).refuses("shift_jis", "gb18030")
+    launch.torchrun(2, *words, "--encoding", "shift_jis").succeeds()
+    text = launch.python(RNN.with_name("generate.py"), "out", "--prompt", "猫が").succeeds().stdout
+    assert text.startswith("猫が") and len(text) > 20 and not re.search(r"[ぁ-龥] [ぁ-龥]", text)

@@ -86,11 +86,11 @@ def test_killing_plain_python_ends_its_workers(script, words, launch):
 @scripts(RNN, HYBRID, HOSTED, BATCH_UPDATE)
 def test_a_lone_trainer_that_loops_for_ever(script, words, launch):
     code = """
-import time, torch.nn.functional as F
-F.cross_entropy = lambda *_, **__: [time.sleep(0.05) for _ in range(3600)]
+import time, torch.distributed.autograd
+torch.distributed.autograd.backward = lambda *_, **__: [time.sleep(0.05) for _ in range(3600)]
 """
     job = launch.torchrun(2, script, *words, "--timeout", TIMEOUT, patch={"code": code})
-    job.refuses("no progress", "cross_entropy", seconds=TIMEOUT + 45)
+    job.refuses("no progress", "backward", seconds=TIMEOUT + 45)
 
 
 def cpu_seconds(pids):

@@ -209,7 +209,7 @@ def test_layouts_that_do_not_fit(launch, fill):
     launch.torchrun(2, RNN, "--device", "sim", **one).refuses("2 processes on this node need a device")
     launch.torchrun(2, HOSTED, "--device", "sim", "--num_gpus", 2, **one).refuses("--num_gpus 1")
     job = launch.torchrun(2, RNN, *fill(SCRIPTS[RNN][2]), **one).succeeds()
-    assert "Using the CPU, because 2 processes" in job.stdout and "epoch 1 |" in job.stdout
+    assert "Using the CPU, because 2 processes" in job.stdout and "epoch 1 | train" in job.stdout
 
 
 SET_DEVICE = re.search(r"    if device.type != .*\n.*set_device_index.*\n", LESSON_3.read_text())[0]

@@ -14,7 +14,7 @@ def test_a_warned_job_saves_is_requeued_and_finishes(small, launch, tmp_path):
         submit = cluster.start("sbatch", "--parsable", "--nodes=1", "slurm/sbatch_run.sh", *words, cwd=folder)
         job = submit.succeeds().stdout.strip()
         log = folder / f"slurm-{job}.out"
-        until(lambda: log.exists() and "epoch 1" in log.read_text(), lambda: f"training: {launch.jobs}")
+        until(lambda: log.exists() and "epoch 1 | train" in log.read_text(), lambda: f"training: {launch.jobs}")
 
         cluster.ask("scancel", "--batch", "--signal=USR1", job)  # What --signal=B:USR1@120 sends.
         until(lambda: cluster.state(job) == "PENDING", log.read_text, 90)

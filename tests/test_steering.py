@@ -44,7 +44,7 @@ def test_a_log_and_tensorboard_follow_the_steps(script, small, small_text, small
 
 @both_lessons
 def test_a_loss_that_is_not_finite_stops_the_job_there(lesson, launch, tmp_path):
-    folder = own_task(tmp_path, "schedule = lambda args, done: float('nan')")
+    folder = own_task(tmp_path, "losses = lambda *a, each=losses: each(*a) * torch.nan")
     job = launch.torchrun(2, folder / lesson, fault={"do": ["raise"], "step": 4}).refuses("no longer finite")
     assert "fault in" not in job.stdout
 

@@ -6,16 +6,14 @@ import io
 import random
 import subprocess
 import sys
-from argparse import Namespace
 
 import pytest
 
-from features import cell_features, column_kind, load_splits
+from features import cell_features, column_kind
 from harness.jobs import HYBRID
+from harness.tables import load, read
 from support.errors import UsageError
-from table import LABEL_NAMES, read_table
 
-DEFAULTS = dict(no_header=False, delimiter=None, quotes="auto", encoding=None, label=None, columns=None)
 PIECES = [
     "café",
     "a,b",
@@ -30,17 +28,6 @@ PIECES = [
     "plain",
     "words",
 ]
-
-
-def read(tmp_path, content, **flags):
-    (tmp_path / "table").write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_table(tmp_path / "table", Namespace(**DEFAULTS | flags), list(LABEL_NAMES))
-
-
-def load(tmp_path, content, **flags):
-    (tmp_path / "table").write_bytes(content if isinstance(content, bytes) else content.encode())
-    settings = DEFAULTS | dict(data=tmp_path / "table", test_data=None, table_rows=4096, seed=0)
-    return load_splits(Namespace(**settings | flags))
 
 
 @pytest.mark.parametrize("seed", range(300))

@@ -92,8 +92,9 @@ def say_what_is_left_out(root: Path, used: list[str]) -> None:
 
 
 def load_folders(
-    root: Path, side: int | None, seed: int, check: bool = False, levels: dict[str, Any] | None = None
+    root: Path, side: int | None, seed: int, check: bool = False, earlier: dict[str, Any] | None = None
 ) -> ImageData:
+    """`earlier` are the facts of a run that this data carries on. Its weights know only its size and scale."""
     train_root, test_root = find_splits(root)
     names = sorted(map(composed, folders := class_folders(train_root)))
     if len(names) < 2:
@@ -113,8 +114,9 @@ def load_folders(
         require_readable(used)
     say(f"training on {train_root} | holding out {test_root or 'a seeded fifth of each class'}")
     say_what_is_left_out(root, used)
-    levels = levels_of(about_a_thousand(paths)) if levels is None else levels
-    train.loader = functools.partial(read_image, shape=usual_shape(paths, side), levels=levels)
+    levels = earlier.get("levels", {}) if earlier else levels_of(about_a_thousand(paths))
+    shape = earlier["shape"] if earlier and "shape" in earlier and not side else usual_shape(paths, side)
+    train.loader = functools.partial(read_image, shape=shape, levels=levels)
     listing = "\n".join(composed(Path(path).relative_to(train_root).as_posix()) for path in paths)
     checksum = zlib.crc32(listing.encode(errors="surrogateescape"))
     if not test:

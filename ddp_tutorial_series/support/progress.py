@@ -93,6 +93,8 @@ def scale_learning_rates(optimizer: torch.optim.Optimizer, factor: float) -> Non
     PyTorch's schedulers count steps towards a fixed total. A factor that follows from the position has no
     state to save, and stays right when a resume changes the number of epochs or the size of a step.
     """
+    if not math.isfinite(factor):
+        raise UsageError(f"the schedule gave a factor of {factor} for the learning rate. Mend schedule().")
     for group in optimizer.param_groups:
         if "initial_lr" in group or group.get("scaled_lr", group["lr"]) != group["lr"]:
             raise UsageError(

@@ -74,8 +74,7 @@ def read_data(args: Namespace) -> ImageData:
             return load_idx(directory)
         from .image_folders import load_folders  # Imports torchvision, which takes seconds.
 
-        earlier = earlier_facts(args)  # With --allow_changed_data, the weights know the scale of that run.
-        check, levels = getattr(args, "check_images", False), earlier.get("levels", {}) if earlier else None
-        return load_folders(root, args.image_size, args.seed, check, levels)
+        check = getattr(args, "check_images", False)
+        return load_folders(root, args.image_size, args.seed, check, earlier_facts(args))
     except OSError as error:
         raise UsageError(f"cannot read {error.filename or root}: {error.strerror}. Check --data.") from error

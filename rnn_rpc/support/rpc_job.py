@@ -49,7 +49,7 @@ def rpc_options(store: dist.Store, timeout: timedelta, **options: Any) -> rpc.Te
     dist.register_rendezvous_handler("shared", meet)
     return rpc.TensorPipeRpcBackendOptions(
         init_method="shared://",
-        rpc_timeout=timeout.total_seconds(),
+        rpc_timeout=min(timeout.total_seconds(), 2e6),  # RPC counts milliseconds in 32 bits.
         _transports=["uv"],  # The shared-memory transport spins a whole core in every idle process.
         **options,
     )
