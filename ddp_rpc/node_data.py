@@ -25,7 +25,9 @@ def load_once_a_node(
         file = open(names[reader][0], "r+b")  # noqa: SIM115 (open for as long as the process lives)
         dist.barrier(everyone)
 
-    splits, facts, start = [], {}, 0
+    splits: list[Split] = []
+    facts: dict[str, Any] = {}
+    start = 0
     if reads:
         try:
             splits, facts = load_splits(args, names[0][1], file)

@@ -42,7 +42,9 @@ def levels_of(paths: list[Any]) -> dict[str, Any]:
             if image.mode[0] in USUAL:
                 values = np.asarray(image).ravel()
                 found.setdefault(image.mode[0], []).append(np.random.default_rng(0).choice(values, 4000))
-            elif re.search(r"RGB.?;16[BLN]", str(image.tile)):  # Of these, Pillow keeps the top 8 bits.
+            elif re.search(
+                r"RGB.?;16[BLN]", str(getattr(image, "tile", ""))
+            ):  # Of these, Pillow keeps the top 8 bits.
                 deep_colour.append(np.asarray(image.convert("RGB")).max())
     if deep_colour and max(deep_colour) < 32:
         raise UsageError(

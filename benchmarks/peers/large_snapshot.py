@@ -1,0 +1,42 @@
+"""Lesson 3 with a model of 50 million parameters, noting the memory that a save or a load takes on top."""
+
+import functools
+from argparse import Namespace
+from collections.abc import Callable
+from typing import Any
+
+import multigpu_torchrun as lesson
+from memory import report, reset_peak, status_mb
+from torch import nn
+
+import task
+from support.resuming import Snapshots
+
+extra = {"save_mb": 0.0, "load_newest_mb": 0.0}
+
+
+def build_model(args: Namespace, facts: dict[str, Any]) -> nn.Module:
+    return nn.Sequential(nn.Flatten(), nn.Linear(784, 6700), nn.Linear(6700, 6700), nn.Linear(6700, 10))
+
+
+def measured(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def call(*words: Any, **options: Any) -> Any:
+        reset_peak()
+        before, result = status_mb("VmRSS"), method(*words, **options)
+        # A load has to bring in Adam's two moments, which the optimizer then keeps.
+        moments = result["OPTIMIZER_STATE"]["state"].values() if result else []
+        kept = sum(tensor.nbytes for state in moments for tensor in state.values()) / 1e6
+        name = f"{method.__name__}_mb"
+        extra[name] = max(extra[name], status_mb("VmHWM") - before - kept)
+        return result
+
+    return call
+
+
+if __name__ == "__main__":
+    task.build_model = build_model
+    for name in ("save", "load_newest"):
+        setattr(Snapshots, name, measured(getattr(Snapshots, name)))
+    lesson.main(args := lesson.arguments().parse())
+    report(args.out, **extra)
