@@ -105,7 +105,7 @@ def test_choosing_columns_and_a_split_of_sorted_rows(tmp_path):
         ("text,label\n" + "".join(f"hi,{n // 3}\n" for n in range(30_003)), "limit of 10,000"),
         (f"text,label\nhi,a\n{'x' * 1_000_001},b\n", "line 3: a cell is over the limit"),
         ("text,label\ncafé,a\n".encode() + b"caf\xe9,b\n", "--encoding"),
-        (gzip.compress(b"text,label\nhi,a\n")[:-9], "truncated"),
+        (gzip.compress(b"text,label\nhi,a\n", mtime=0)[:-9], "truncated"),
         (b"PK\x03\x04...", "Export it"),
     ],
     ids=lambda value: str(value)[:30],
