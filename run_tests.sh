@@ -10,7 +10,7 @@ cd -- "$root"
 "$PYTHON" -m ruff check .
 "$PYTHON" -m ruff format --check .
 # A folder at a time, because each has its own `support` and several have a `main`.
-for folder in launcher_example ddp_tutorial_series rnn_rpc ddp_rpc parameter_server benchmarks; do
+for folder in $(cut -d ' ' -f 1 tools/installed/folders.txt) benchmarks; do
   "$PYTHON" -m mypy "$folder"
 done
 "$PYTHON" -m mypy --explicit-package-bases tools

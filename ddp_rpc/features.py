@@ -123,6 +123,9 @@ def load_splits(
     if args.no_header and not earlier:
         refuse_a_title(table, spellings, labels)
     require_classes(table, label, spellings)
+    names = table.feature_names(args.columns, label)
+    for name in names:
+        table.place(name)
 
     rows = array("i", range(len(labels)))
     if args.test_data:
@@ -144,7 +147,7 @@ def load_splits(
     )
     tell_of_unseen(unseen, len(test_rows), classes)
 
-    names, columns = table.feature_names(args.columns, label), earlier.get("columns", {})
+    columns = earlier.get("columns", {})
     if earlier.get("without_numbers"):  # The first release knew only text and categories.
         columns = {name: column_kind(table.column(name)) for name in names}
     elif not columns or not columns.keys() <= set(names) <= {*columns, *earlier.get("empty", [])}:

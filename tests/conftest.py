@@ -5,6 +5,7 @@ import pytest
 from harness.hosts import two_hosts
 from harness.images import write_idx
 from harness.jobs import ROOT, Launcher, first_lines
+from harness.llamas import write_examples, write_llama
 
 pytest.register_assert_rewrite("harness.results")
 
@@ -46,6 +47,16 @@ def small_text(tmp_path_factory):
 def small_table(tmp_path_factory):
     """A header and 757 rows: 151 to hold out, and 25 steps of 24 with a tail."""
     return first_lines(ROOT / "ddp_rpc/sample_data/topics.csv", 758, tmp_path_factory.mktemp("small"))
+
+
+@pytest.fixture(scope="session")
+def llama_job(tmp_path_factory):
+    """The flags of a small job with clipping, for a tied or an untied model. The last batch held out is short."""
+    directory = tmp_path_factory.mktemp("llamas")
+    words = ["--data", write_examples(directory / "examples.jsonl", 170), "--seq_len", 32, "--lr", 0.002]
+    words += ["--global_batch_size", 13, "--steps", 6, "--eval_every", 3, "--warmup_steps", 2, "--clip", 0.5]
+    models = [write_llama(directory / str(tied), tie_word_embeddings=tied) for tied in (False, True)]
+    return lambda tied=True: ["--model", models[tied], *words]
 
 
 @pytest.hookimpl(wrapper=True)

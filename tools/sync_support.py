@@ -10,11 +10,13 @@ import shutil
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-FOLDERS = ["ddp_tutorial_series", "rnn_rpc", "ddp_rpc", "parameter_server", "launcher_example"]
+FOLDERS = [line.split()[0] for line in (ROOT / "tools/installed/folders.txt").read_text().splitlines()]
 # The modules that each folder had in a release, and that have since moved to support/released/.
 TRAINING = ["console", "job", "memory", "repeatable", "results", "snapshots"]
-RELEASED = dict.fromkeys(FOLDERS, TRAINING) | {FOLDERS[0]: [*TRAINING, "signals"], FOLDERS[-1]: TRAINING[:2]}
+RELEASED = dict.fromkeys(["rnn_rpc", "ddp_rpc", "parameter_server"], TRAINING)
+RELEASED |= {"ddp_tutorial_series": [*TRAINING, "signals"], "launcher_example": TRAINING[:2]}
 SAMPLES = {
+    "rnn_rpc/sample_data": "llm_tutorial_series/sample_data",
     "ddp_tutorial_series/sample_data": "parameter_server/sample_data",
     "ddp_rpc/sample_data": "ddp_tutorial_series/tasks/sample_text",
 }
@@ -33,8 +35,8 @@ def imported(path: Path, package: str) -> list[str]:
 def used_by(folder: Path) -> set[str]:
     scripts = [*folder.glob("*.py"), *folder.glob("sparse_rpc/*.py"), *folder.glob("tasks/*.py")]
     wanted = [name for path in scripts for name in imported(path, "support")]
-    wanted += [f"released/{name}.py" for name in RELEASED[folder.name]]
-    used = {"__init__.py", "launch.sh", "released/__init__.py"}
+    wanted += [f"released/{name}.py" for name in RELEASED.get(folder.name, [])]
+    used = {"__init__.py", "launch.sh", *(["released/__init__.py"] if folder.name in RELEASED else [])}
     while wanted:
         if (name := wanted.pop()) not in used:
             used.add(name)

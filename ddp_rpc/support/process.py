@@ -108,3 +108,11 @@ def set_allocator_to_keep_memory() -> None:
         libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)  # The most that glibc allows.
         libc.mallopt(M_TRIM_THRESHOLD, 256 << 20)
         libc.mallopt(M_ARENA_MAX, 1)  # Or each thread that starts later, as RPC's do, keeps a heap of its own.
+
+
+def set_allocator_to_return_memory() -> None:
+    """The opposite. What glibc keeps of a large model's gathered weights would undo the gain of sharding."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_THRESHOLD, 128 << 10)
+        libc.mallopt(M_TRIM_THRESHOLD, 128 << 10)

@@ -30,6 +30,8 @@ MARKS = {
 class ByteFile:
     """The content of a file, a gzipped file or a pipe, as often as it is wanted."""
 
+    largest = LARGEST
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._piped: bytes | None = None
@@ -53,9 +55,9 @@ class ByteFile:
     def chunks(self) -> Iterator[bytes]:
         with self.open_bytes() as file:
             while chunk := file.read(1 << 20):
-                if file.tell() > LARGEST:
+                if file.tell() > self.largest:
                     raise UsageError(
-                        f"{self.path} holds more than the limit of 4 GiB of text. Give a part of it."
+                        f"{self.path} holds more than the limit of {self.largest >> 30} GiB of text. Give less."
                     )
                 yield chunk
 
@@ -117,6 +119,13 @@ class TextFile(ByteFile):
                         f"{self.path} has a line over {LONGEST_LINE:,} characters long. Break it up."
                     )
                 yield tidied(line)
+
+    def pieces(self, characters: int) -> Iterator[str]:
+        """About that long, and whole lines unless one is far longer."""
+        with self.open_bytes() as file:
+            text = io.TextIOWrapper(file, self.encoding)
+            while piece := text.read(characters):
+                yield tidied(piece + text.readline(characters))
 
 
 class NotDecodable(UsageError):

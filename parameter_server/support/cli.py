@@ -100,17 +100,20 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--allow_changed_data", action="store_true", help="resume although the data differs")
         self.per_node("allow_changed_data")
 
-    def add_run(self, batch_size: int = 32) -> None:
-        """Add what every training script takes, whatever it trains."""
+    def add_out(self) -> None:
         out = Path("runs") / Path(sys.argv[0]).stem
         self.add_argument("--out", type=Path, default=out, help="directory for the results")
+        self.add_argument("--tensorboard", action="store_true", help="also log to OUT/tensorboard")
+        self.per_node("out", "tensorboard")
+
+    def add_run(self, batch_size: int = 32) -> None:
+        """Add what every script that trains in epochs takes, whatever it trains."""
+        self.add_out()
         self.add_argument("--batch_size", type=count, default=batch_size, help="samples for each process")
         self.add_argument("--seed", type=whole, default=0, help="fixes weights, data order and dropout")
-        self.add_argument("--tensorboard", action="store_true", help="also log to OUT/tensorboard")
         self.add_device()
         self.may_change("batch_size")
         self.uses_memory("batch_size")
-        self.per_node("out", "tensorboard")
 
     def add_optimizer(self, rates: dict[str, float]) -> None:
         """Add --optimizer and --lr. `rates` gives each optimizer's usual rate, the default one first."""

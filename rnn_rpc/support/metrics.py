@@ -58,10 +58,10 @@ class Board:
         self.directory, self.open = directory, SummaryWriter
         self.writer: Any = None
 
-    def plot(self, row: Row) -> None:
-        # purge_step hides what an earlier attempt logged from this epoch on.
-        self.writer = self.writer or self.open(self.directory, purge_step=row["epoch"])
+    def plot(self, row: Row, axis: str = "epoch") -> None:
+        # purge_step hides what an earlier attempt logged from this point on.
+        self.writer = self.writer or self.open(self.directory, purge_step=row[axis])
         for name, value in row.items():
-            if name != "epoch" and value is not None:
-                self.writer.add_scalar(name, value, row["epoch"])
+            if name != axis and value is not None:
+                self.writer.add_scalar(name, value, row[axis])
         self.writer.flush()

@@ -11,6 +11,8 @@ import sys
 import time
 from pathlib import Path
 
+from tools.sync_support import FOLDERS as FOLDERS
+
 from . import warm
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -24,7 +26,9 @@ RNN, HYBRID = ROOT / "rnn_rpc/main.py", ROOT / "ddp_rpc/main.py"
 HOSTED = ROOT / "parameter_server/rpc_parameter_server.py"
 BATCH_UPDATE = ROOT / "parameter_server/batch_update_server.py"
 SPARSE = ROOT / "parameter_server/sparse_rpc_benchmark.py"
-FOLDERS = ["launcher_example", "ddp_tutorial_series", "rnn_rpc", "ddp_rpc", "parameter_server"]
+LLM = ROOT / "llm_tutorial_series"
+LLM_LESSONS = [LLM / f"{name}.py" for name in ("single_gpu", "fsdp", "tensor_parallel", "pipeline")]
+ALONE, FSDP, TENSOR, PIPELINE = LLM_LESSONS
 LIMIT = 180
 
 

@@ -8,13 +8,9 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-FOLDERS = {
-    "launcher_example": "any layout of processes and devices, and a check for a new cluster",
-    "ddp_tutorial_series": "five lessons, from one process to many nodes that survive pre-emption",
-    "rnn_rpc": "a language model split over a trainer and a parameter server",
-    "ddp_rpc": "a sharded remote embedding table under a DDP head, for your own CSV",
-    "parameter_server": "a hosted model, sync and async updates, and a sparse-gradient benchmark",
-}
+FOLDERS = dict(
+    line.split(maxsplit=1) for line in Path(__file__).with_name("folders.txt").read_text().splitlines()
+)
 LEFTOVERS = shutil.ignore_patterns("__pycache__", "runs", ".*", "slurm-*.out")
 
 

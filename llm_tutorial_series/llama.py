@@ -1,0 +1,131 @@
+"""A Llama, with the parameter names of Hugging Face's. Nothing here is distributed."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from loss import summed_loss
+
+Cache = dict[nn.Module, tuple[torch.Tensor, torch.Tensor]]  # Each attention's keys and values so far.
+
+
+@dataclass
+class Config:
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    tie_word_embeddings: bool
+    rms_norm_eps: float = 1e-5
+    rope_theta: float = 10_000.0
+    rope_scaling: dict[str, float] | None = None  # Llama 3's.
+
+
+def rotations(config: Config, start: int, length: int, device: torch.device) -> torch.Tensor:
+    """The angle for each position and pair of features. Not a buffer, which `to_empty` would leave as junk."""
+    speeds = 1 / config.rope_theta ** (torch.arange(0, config.head_dim, 2, device=device) / config.head_dim)
+    if scaling := config.rope_scaling:  # The slowest turn slower still, to tell longer distances apart.
+        turns = speeds * scaling["original_max_position_embeddings"] / (2 * math.pi)
+        low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
+        speeds = torch.lerp(speeds / scaling["factor"], speeds, ((turns - low) / (high - low)).clamp(0, 1))
+    return torch.arange(start, start + length, device=device).unsqueeze(1) * speeds
+
+
+def rotate(x: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
+    (a, b), cos, sin = x.chunk(2, dim=-1), angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config, width = config, config.hidden_size
+        self.q_proj = nn.Linear(width, config.num_attention_heads * config.head_dim, bias=False)
+        self.k_proj = nn.Linear(width, config.num_key_value_heads * config.head_dim, bias=False)
+        self.v_proj = nn.Linear(width, config.num_key_value_heads * config.head_dim, bias=False)
+        self.o_proj = nn.Linear(config.num_attention_heads * config.head_dim, width, bias=False)
+
+    def forward(self, x: torch.Tensor, cache: Cache | None = None) -> torch.Tensor:
+        """With a `cache`, give the prompt first, and then one token at a time."""
+        # The number of heads is left to follow from the weights, so this also works on a share of them.
+        q, k, v = (
+            project(x).unflatten(2, (-1, self.config.head_dim))
+            for project in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        past = cache.get(self) if cache else None
+        angles = rotations(self.config, past[0].shape[1] if past else 0, q.shape[1], q.device).unsqueeze(1)
+        q, k = rotate(q, angles), rotate(k, angles)
+        if past:
+            k, v = torch.cat([past[0], k], dim=1), torch.cat([past[1], v], dim=1)
+        if cache is not None:
+            cache[self] = k, v
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=not past, enable_gqa=True)
+        return self.o_proj(mixed.transpose(1, 2).flatten(2))
+
+
+class FeedForward(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
+        self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
+        self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias=False)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class Layer(nn.Module):
+    """With `recompute`, it keeps only its input, and runs again during the backward pass."""
+
+    def __init__(self, config: Config, recompute: bool) -> None:
+        super().__init__()
+        self.recompute = recompute
+        self.input_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.self_attn = Attention(config)
+        self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.mlp = FeedForward(config)
+
+    def compute(self, x: torch.Tensor, cache: Cache | None) -> torch.Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), cache=cache)
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+    def forward(self, x: torch.Tensor, cache: Cache | None = None) -> torch.Tensor:
+        if self.recompute:
+            return checkpoint(self.compute, x, cache, use_reentrant=False, preserve_rng_state=False)
+        return self.compute(x, cache)
+
+
+class Llama(nn.Module):
+    """Any run of it works alone: remove layers, or set the parts at either end to None."""
+
+    def __init__(self, config: Config, recompute: bool = False) -> None:
+        super().__init__()
+        self.config, self.loss, width = config, summed_loss, config.hidden_size
+        self.embed_tokens: Any = nn.Embedding(config.vocab_size, width)
+        # Not a list, whose layers would change their names when one is removed.
+        self.layers = nn.ModuleDict({str(i): Layer(config, recompute) for i in range(config.num_hidden_layers)})
+        self.norm: Any = nn.RMSNorm(width, config.rms_norm_eps)
+        # A tied model has no second name for its embedding, so nothing can untie it.
+        self.lm_head = None if config.tie_word_embeddings else nn.Linear(width, config.vocab_size, bias=False)
+
+    def forward(
+        self, x: torch.Tensor, targets: torch.Tensor | None = None, cache: Cache | None = None
+    ) -> torch.Tensor:
+        """From tokens to logits, or with `targets` to the sum of the tokens' losses."""
+        if not x.is_floating_point():
+            x = self.embed_tokens(x)
+        for layer in self.layers.values():
+            x = layer(x, cache)
+        if self.norm is None:
+            return x
+        x, weight = self.norm(x), (self.lm_head or self.embed_tokens).weight
+        return F.linear(x, weight) if targets is None else self.loss(x, weight, targets)

@@ -1,0 +1,104 @@
+"""Write OUT/model in Hugging Face's format, a file for each layer, so that no rank holds the whole of it."""
+
+import itertools
+import json
+import logging
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch.distributed.tensor import DTensor
+
+from .collectives import gather
+from .errors import UsageError
+from .files import cannot_write, write_atomically
+from .llama_config import read_json
+from .model_source import INDEX, Source, hub_name
+from .printing import note, say
+from .run_directory import RunDirectory
+from .snapshot_directories import complete_snapshots, sync
+
+
+def part_of(name: str) -> str:
+    return re.sub(r"^(layers\.\d+|\w+).*", r"\1", name)
+
+
+def exported_step(model: Path) -> int | None:
+    return read_json(model / INDEX).get("metadata", {}).get("step") if (model / INDEX).exists() else None
+
+
+@torch.no_grad()
+def export_model(weights: dict[str, Any], source: Source, out: RunDirectory, step: int) -> None:
+    """Call on every rank."""
+    model, temporary, timeout = out.path / "model", out.path / ".model.tmp", out.args.timeout
+    if gather(out.writer and exported_step(model) == step, timeout)[0]:
+        return
+    # On a mesh of two sides, gathering takes two steps. PyTorch warns of that, which matters only in a loop.
+    logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
+    try:
+        if out.writer:
+            shutil.rmtree(temporary, ignore_errors=True)
+            temporary.mkdir()
+        held = gather({name: 4 * weight.numel() for name, weight in weights.items()}, timeout)
+        parts = list(dict.fromkeys(map(part_of, itertools.chain(*held))))
+        files = {part: f"model-{n:05}-of-{len(parts):05}.safetensors" for n, part in enumerate(parts, 1)}
+        for part, group in itertools.groupby(weights, part_of):
+            names = list(group)
+            # Every rank with a slice helps to gather it, and the first of them writes it.
+            whole = {hub_name(name): gathered(weights[name]) for name in names}
+            if dist.get_rank() == next(rank for rank, theirs in enumerate(held) if names[0] in theirs):
+                save_file(whole, temporary / files[part], metadata={"format": "pt"})
+                sync(temporary / files[part])
+        gather(None, timeout)
+        if out.writer:
+            sizes = {name: size for theirs in held for name, size in theirs.items()}
+            index = {"weight_map": {hub_name(name): files[part_of(name)] for name in sizes}}
+            describe(temporary, source, index | {"metadata": {"total_size": sum(sizes.values()), "step": step}})
+            set_model_aside(out)
+            temporary.rename(model)
+    except OSError as error:
+        raise cannot_write(model, error) from error
+    except SafetensorError as error:
+        raise UsageError(f"cannot write {model} ({error}). Make room there, and run this again.") from error
+    say(f"The model is in {model}.")
+
+
+def gathered(weight: torch.Tensor) -> torch.Tensor:
+    return (weight.full_tensor() if isinstance(weight, DTensor) else weight.detach()).cpu().contiguous()
+
+
+def describe(directory: Path, source: Source, index: dict[str, Any]) -> None:
+    config = source.config | {"torch_dtype": "float32", "dtype": "float32"}
+    texts = {INDEX: index, "config.json": config}
+    for name, content in (
+        source.companions | {n: json.dumps(t, indent=1).encode() for n, t in texts.items()}
+    ).items():
+        write_atomically(directory / name, content)
+    for path in directory.glob("*.safetensors"):  # safetensors may leave them readable by their owner alone.
+        shutil.copymode(directory / INDEX, path)
+
+
+def set_model_aside(out: RunDirectory) -> None:
+    if (out.path / "model").exists():
+        shutil.rmtree(out.path / "previous/model", ignore_errors=True)
+        out.set_aside("model")
+        say(f"note: the model that was there before is now in {out.path / 'previous/model'}.")
+
+
+def exported_model(run: str) -> str | Path:
+    """The model of a run's directory. Anything else is returned as it is."""
+    directory = Path(run).expanduser()
+    newest = max(complete_snapshots(directory / "snapshots"), default=0)
+    fix = f"Run its command again to finish it, or with --steps {newest} to export it as it is."
+    if not (model := directory / "model").is_dir():
+        if newest:
+            raise UsageError(f"{directory} was stopped before it exported a model. {fix}")
+        return directory if directory.is_dir() else run
+    if (exported_step(model) or 0) < newest:
+        note(f"{model} is older than the run's newest snapshot. {fix}")
+    return model

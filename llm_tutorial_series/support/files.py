@@ -1,0 +1,131 @@
+"""Write files so that a kill or a full disk leaves the old version whole, and read them with care."""
+
+import contextlib
+import errno
+import os
+import pickle
+import shutil
+import sys
+import zipfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+
+from .causes import is_out_of_memory
+from .errors import UsageError
+
+
+class Damaged(UsageError):
+    """A file that fails its own checksums, as against one that cannot be opened or does not fit in memory."""
+
+
+def write_atomically(path: Path, content: bytes | memoryview) -> None:
+    with replacing(path) as file:
+        file.write(content)
+
+
+@contextlib.contextmanager
+def replacing(path: Path, keep_as: Path | None = None) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` once it is whole. What was there may be kept under another name."""
+    temporary = path.with_name(f".{path.name}.tmp")
+    try:
+        with open(temporary, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if keep_as and path.exists():
+            add_name(path, keep_as)
+        os.replace(temporary, path)
+    except (OSError, RuntimeError) as error:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+        # torch.save reports a failed write as a RuntimeError of its own.
+        if isinstance(cause := error if isinstance(error, OSError) else error.__context__, OSError):
+            raise cannot_write(path, cause) from error
+        raise
+    # The rename survives a power cut only once the directory is synced. Not every file system can.
+    with contextlib.suppress(OSError):
+        directory = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(directory)
+        finally:
+            os.close(directory)
+
+
+def add_name(path: Path, name: Path) -> None:
+    """Not a rename, after which a kill could leave nothing at `path`."""
+    (temporary := name.with_name(f".{name.name}.tmp")).unlink(missing_ok=True)
+    try:
+        os.link(path, temporary)
+    except OSError:  # Not every file system has hard links.
+        shutil.copyfile(path, temporary)
+    os.replace(temporary, name)
+
+
+def cannot_write(path: Path, error: OSError) -> UsageError:
+    return UsageError(f"cannot write {path}: {error.strerror}. Make room there, or choose another --out.")
+
+
+def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, dict):
+        return {key: map_tensors(change, item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map_tensors(change, item) for item in value)
+    return value
+
+
+def on_cpu(value: Any) -> Any:
+    return map_tensors(lambda tensor: tensor.detach().cpu(), value)
+
+
+def save_tensors(path: Path, value: dict[str, Any], keep_as: Path | None = None) -> None:
+    with replacing(path, keep_as) as file:
+        torch.save(on_cpu(value), file)
+
+
+def load_tensors(path: Path, fix: str, mapped: bool = False) -> Any:
+    """If `mapped`, the tensors stay in the file until they are read."""
+    whole = False
+    try:
+        # torch.load skips the archive's checksums, and would accept weights with flipped bits.
+        with open(path, "rb") as file, zipfile.ZipFile(file) as archive:
+            whole = archive.testzip() is None
+        if whole:
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+    except Exception as error:  # Damage can surface as nearly any exception.
+        if is_out_of_memory(error):
+            raise UsageError(
+                f"there is not enough memory to load {path}, of {path.stat().st_size / 1e6:,.0f} MB. Keep the "
+                "file, and run this again with more memory or fewer processes on the node."
+            ) from error
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # That is a wild seek.
+            advice = fix if error.errno in (errno.ENOENT, errno.EISDIR) else "Mend that, and run this again."
+            raise UsageError(f"cannot read {path}: {error.strerror}. {advice}") from error
+        if whole and isinstance(error, pickle.UnpicklingError):
+            raise UsageError(f"{path} was not written by these examples. {fix}") from error
+    raise Damaged(f"{path} is damaged, or was not written by these examples. {fix}")
+
+
+def lock(path: Path, wait: bool) -> IO[bytes] | None:
+    """Lock a file until it is closed or the process ends, however it ends. None if another process has it."""
+    file = open(path, "ab")  # noqa: SIM115 (the caller holds the lock by keeping it open)
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(file.fileno(), msvcrt.LK_LOCK if wait else msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            # Unlike flock, this works over NFS and is not inherited by loader workers.
+            fcntl.lockf(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EAGAIN):
+            file.close()
+            return None
+        print(f"note: cannot lock {path} ({error.strerror}), so keep other jobs out of it.", file=sys.stderr)
+    return file

@@ -1,0 +1,57 @@
+"""What people see while a job runs. Only rank 0 speaks."""
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+SECONDS_BETWEEN_LINES = 5
+
+
+class Percent(float):
+    """A score from 0 to 1 that is printed as a percentage. In metrics.jsonl it is the plain number."""
+
+
+def speaks() -> bool:
+    return int(os.environ.get("RANK", 0)) == 0
+
+
+def say(line: str) -> None:
+    if speaks():
+        print(line, flush=True)
+
+
+def note(message: str) -> None:
+    """Unlike `say`, from any rank, and to stderr, so that it stays out of a predictor's lines."""
+    print(f"note: {message}", file=sys.stderr, flush=True)
+
+
+def progress_bar(total: int, label: str, unit: str = "step") -> Any:
+    """A tqdm bar. None in a log, or without tqdm."""
+    if speaks() and sys.stderr.isatty():
+        with contextlib.suppress(ImportError):
+            from tqdm import tqdm
+
+            return tqdm(total=total, desc=label, unit=unit, leave=False)
+    return None
+
+
+def counted(items: Iterable[T], total: int, label: str, unit: str) -> Iterator[T]:
+    """Draw a bar on a terminal. Otherwise, print a plain line now and then."""
+    bar, last_line = progress_bar(total, label, unit), time.monotonic()
+    for done, item in enumerate(items):
+        if bar is not None:
+            bar.update()
+        elif time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
+            say(f"  {done:,} of {total:,} {unit}s of {label}")
+            last_line = time.monotonic()
+        yield item
+    if bar is not None:
+        bar.close()
+
+
+def show_progress(steps: Iterable[T], total: int, epoch: int) -> Iterator[T]:
+    return counted(steps, total, f"epoch {epoch}", "step")

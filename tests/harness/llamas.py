@@ -1,0 +1,79 @@
+"""Small random Llamas that transformers wrote, data for them, and comparisons of their runs."""
+
+import json
+import random
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from .jobs import LLM
+from .results import metrics
+
+SENTENCES = (LLM / "sample_data/sentences.txt").read_text().splitlines()
+# 3 layers and 301 tokens divide by no number of stages or slices that the tests use.
+SHAPE = dict(vocab_size=301, hidden_size=32, intermediate_size=48, num_hidden_layers=3)
+SHAPE |= dict(
+    num_attention_heads=8, num_key_value_heads=4, initializer_range=0.1, eos_token_id=0, bos_token_id=0
+)
+
+
+def write_llama(directory, dtype=torch.float32, shard="1GB", **config):
+    import tokenizers
+    import transformers
+
+    torch.manual_seed(0)
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SHAPE | config))
+    for weight in model.parameters():
+        if weight.dim() == 1:
+            torch.nn.init.uniform_(weight, 0.5, 1.5)
+    model.to(dtype).save_pretrained(directory, max_shard_size=shard)
+    pieces = tokenizers.ByteLevelBPETokenizer()
+    pieces.train_from_iterator(
+        SENTENCES[:300], SHAPE["vocab_size"], special_tokens=["<end>"], show_progress=False
+    )
+    tokenizer = tokenizers.Tokenizer.from_str(pieces.to_str())
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(
+        directory
+    )
+    return directory
+
+
+def in_transformers(directory):
+    import transformers
+
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        directory, dtype=torch.float32, output_loading_info=True
+    )
+    assert not any(report.values()), report
+    return model.eval(), transformers.AutoTokenizer.from_pretrained(directory)
+
+
+def greedy_text(directory, prompt, tokens):
+    model, tokenizer = in_transformers(directory)
+    written = model.generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=tokens, do_sample=False)
+    return tokenizer.decode(written[0], skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+
+def write_examples(path, count):
+    """Completions of very unequal lengths, so that no two ranks hold as many tokens. Some get cut."""
+    chance, lines = random.Random(0), []
+    for sentence in SENTENCES[:count]:
+        cut = chance.randrange(len(sentence))
+        lines.append(json.dumps({"prompt": sentence[:cut], "completion": sentence[cut:]}) + "\n")
+    path.write_text("".join(lines))
+    return path
+
+
+def exported(out):
+    files = sorted((out / "model").glob("*.safetensors"))
+    assert files
+    return {name: weight for path in files for name, weight in load_file(path).items()}
+
+
+def assert_same_model(out, reference, within):
+    """And each evaluation once, with the same losses and count."""
+    torch.testing.assert_close(exported(out), exported(reference), atol=within, rtol=0)
+    for name in ("step", "test_count", "train_loss", "test_loss"):
+        ours, theirs = ([row[name] for row in metrics(run)] for run in (out, reference))
+        assert ours == pytest.approx(theirs, abs=within, rel=0), name

@@ -1,0 +1,168 @@
+"""The language-model lessons lose nothing to a kill, a signal or a damaged snapshot, and never hang."""
+
+import json
+import os
+import random
+import re
+import shutil
+import time
+
+import pytest
+
+from harness.jobs import ALONE, FSDP, PIPELINE, ROOT, all_succeed, listening_addresses
+from harness.llamas import assert_same_model, write_examples
+from harness.results import metrics
+
+
+def snapshots(out):
+    return sorted(int(path.name[5:]) for path in out.glob("snapshots/step-*"))
+
+
+def everything_in(out):
+    return {path: path.read_bytes() for path in out.rglob("*") if path.is_file() and "tokens" not in path.parts}
+
+
+def at_fsync(name, action):
+    """`action` runs when a file whose path has `name` in it is synced."""
+    code = "import os, signal\ndef fsync(file, real=os.fsync):\n"
+    code += (
+        f"    if {name!r} in os.readlink(f'/proc/self/fd/{{file if type(file) is int else file.fileno()}}'):\n"
+    )
+    return {"code": f"{code}        {action}\n    real(file)\nos.fsync = fsync"}
+
+
+@pytest.fixture
+def words(llama_job):
+    return [*llama_job(), "--save_every_steps", 2, "--out", "out"]
+
+
+@pytest.fixture(scope="module")
+def unbroken(launch_once, llama_job):
+    launch_once.torchrun(2, FSDP, *llama_job(), "--save_every_steps", 2, "--out", "out").succeeds()
+    return launch_once.directory / "out"
+
+
+@pytest.fixture
+def finished(unbroken, tmp_path):
+    return shutil.copytree(unbroken, tmp_path / "out")
+
+
+def test_a_finished_job_is_left_alone_or_extended(finished, words, launch):
+    before = everything_in(finished)
+    assert snapshots(finished) == [4, 6] and [row["step"] for row in metrics(finished)] == [3, 6]
+    assert "Nothing to train" in launch.torchrun(2, FSDP, *words).succeeds().stdout
+    launch.torchrun(2, FSDP, *words, "--seed", 1).refuses("--seed 0, not 1")
+    launch.torchrun(2, FSDP, *words, "--data", write_examples(finished.with_name("b.jsonl"), 99)).refuses(
+        "other data"
+    )
+    assert everything_in(finished) == before
+    launch.python(ALONE, *words, "--steps", 8, "--data", "b.jsonl", "--allow_changed_data").succeeds()
+    assert [row["step"] for row in metrics(finished)] == [3, 6, 8] and (finished / "previous/model").is_dir()
+
+
+@pytest.mark.parametrize("file", ["step-4.tmp/__1", "step-4.tmp/progress", "model.tmp/model-00002"])
+def test_a_kill_while_writing(file, unbroken, words, launch, tmp_path):
+    launch.torchrun(2, FSDP, *words, patch=at_fsync(file, "os.kill(os.getpid(), signal.SIGKILL)")).fails(30)
+    assert (
+        snapshots(out := tmp_path / "out") == ([2] if "step" in file else [4, 6])
+        and not (out / "model").exists()
+    )
+    launch.torchrun(2, FSDP, *words).succeeds()
+    assert_same_model(out, unbroken, 0)
+    assert not list(out.rglob("*.tmp"))
+
+
+def test_a_full_disk_in_the_background_is_one_line(words, launch, tmp_path):
+    full = at_fsync("step-4.tmp/__1", "raise OSError(28, 'No space left on device')")
+    launch.torchrun(2, FSDP, *words, patch=full).refuses("cannot write", "No space left")
+    assert snapshots(tmp_path / "out") == [2]
+
+
+def test_training_goes_on_during_a_save(words, launch, tmp_path):
+    wait = "[__import__('time').sleep(0.05) for _ in range(2000) if not os.path.exists('go')]"
+    job = launch.torchrun(2, FSDP, *words, patch=at_fsync("step-2.tmp", wait))
+    job.wait_for(r"step 3 \| train loss")
+    assert snapshots(tmp_path / "out") == [] and listening_addresses(set(job.pids()) - {job.pid}) == {
+        "127.0.0.1"
+    }
+    (tmp_path / "go").touch()
+    job.succeeds()
+
+
+def test_a_signal_in_an_evaluation(unbroken, words, launch, tmp_path):
+    code = "import os, torch\ndef cat(*a, real=torch.cat, **k):\n"
+    code += "    if not torch.is_grad_enabled() and a[0][0].shape == (1,) and os.environ['RANK'] == '1':\n"
+    code += "        os.kill(os.getpid(), 10)\n    return real(*a, **k)\ntorch.cat = cat"
+    job = launch.torchrun(2, FSDP, *words, patch={"code": code}).fails(60)
+    assert "SIGUSR1 and saved at step 3" in job.stdout and re.search(r"exitcode *: 75", job.output)
+    assert metrics(tmp_path / "out") == []
+    launch.torchrun(2, FSDP, *words).succeeds()
+    assert_same_model(tmp_path / "out", unbroken, 0)
+
+
+def test_a_damaged_snapshot_gives_way_to_the_one_before(finished, unbroken, words, launch):
+    def flip_a_bit(step):
+        content = bytearray((path := finished / f"snapshots/step-{step}/__1_0.distcp").read_bytes())
+        content[len(content) // 2] ^= 1
+        path.write_bytes(content)
+
+    flip_a_bit(6)
+    shutil.rmtree(finished / "model")
+    assert "step-6 is damaged" in launch.torchrun(2, FSDP, *words).succeeds().stdout
+    assert_same_model(finished, unbroken, 0)
+    flip_a_bit(6)
+    (finished / "snapshots/step-4/__0_0.distcp").unlink()
+    launch.torchrun(2, FSDP, *words).refuses("every snapshot", "damaged")
+    assert snapshots(finished) == [4, 6] and list(finished.glob("snapshots/damaged-step-6-*"))
+
+
+def test_a_loss_that_is_not_finite_is_never_saved(words, launch, tmp_path):
+    launch.torchrun(2, FSDP, *words, "--lr", 1e38, "--optimizer", "sgd", "--clip", 0).refuses(
+        "no longer finite"
+    )
+    assert snapshots(tmp_path / "out") == []
+
+
+@pytest.mark.parametrize(("script", "rank"), [(FSDP, 1), (PIPELINE, 0), (PIPELINE, 1)])
+@pytest.mark.parametrize("blow", ["SIGKILL", "SIGSTOP"])
+def test_a_dead_or_frozen_rank_on_another_node(script, rank, blow, words, launch):
+    jobs = launch.nodes([1, 1], script, *words, "--timeout", 10, fault={"do": [blow], "rank": rank, "step": 1})
+    jobs[rank].wait_for("fault in")
+    jobs[1 - rank].refuses(
+        *(["lost a peer"], ["timed out"])[blow == "SIGSTOP"], seconds=30 if blow == "SIGKILL" else 55
+    )
+
+
+def test_two_hosts_need_a_shared_directory(hosts, unbroken, words, launch, tmp_path):
+    for job in launch.nodes([1, 1], FSDP, *words, hosts=hosts):
+        job.refuses("do not see the same directory", "share")
+    all_succeed(launch.nodes([1, 1], FSDP, *words, "--out", tmp_path / "shared", hosts=hosts))
+    assert_same_model(tmp_path / "shared", unbroken, 0)
+
+
+def test_a_snapshot_of_format_1_opens(launch, tmp_path):
+    shutil.copytree(ROOT / "tests/fixtures/llm-format-1", tmp_path, dirs_exist_ok=True)
+    launch.torchrun(3, FSDP, *json.loads((tmp_path / "flags.json").read_text()), "--out", "out").succeeds()
+    expected = json.loads((tmp_path / "last_row.json").read_text())
+    assert metrics(tmp_path / "out")[-1]["test_loss"] == pytest.approx(expected["test_loss"], abs=1e-5)
+
+
+@pytest.mark.slow
+def test_twenty_kills_at_random_moments(words, launch, tmp_path):
+    words = [*words, "--steps", 150, "--eval_every", 5, "--save_every_steps", 1, "--log_every", 1]
+    chance, out, step, in_a_save = random.Random(0), tmp_path / "out", 0, 0
+    for _ in range(20):
+        job = launch.torchrun(3, FSDP, *words)
+        job.wait_for(r"  step \d+ of")
+        time.sleep(chance.uniform(0, 0.6))  # The random moment itself, not a wait for something.
+        job.kill()
+        assert "damaged" not in job.stdout and (not step or f"step-{step}:" in job.stdout)
+        in_a_save += (
+            any(name.startswith(".step") for name in os.listdir(out / "snapshots")) if snapshots(out) else 0
+        )
+        assert step <= (step := max(snapshots(out), default=0)) < 150
+    print(f"By step {step} of 150, {in_a_save} of 20 kills fell during a save.")
+    assert in_a_save >= 3
+    launch.torchrun(3, FSDP, *words).succeeds()
+    launch.torchrun(3, FSDP, *words, "--out", "unbroken").succeeds()
+    assert_same_model(out, tmp_path / "unbroken", 0)
