@@ -12,5 +12,7 @@ if [[ $plan == usage:* ]]; then
   echo "$plan"
   exit
 fi
-use_requirements "$root/requirements.txt"
+needs=$root/requirements.txt
+[[ $plan != *llm_tutorial_series* ]] || needs=$root/llm_tutorial_series/requirements.txt
+use_requirements "$needs"
 exec "$PYTHON" "$root/tools/run_examples.py" "$@"

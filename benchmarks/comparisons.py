@@ -164,6 +164,49 @@ class Plan:
         }
         return Comparison("Memory", runs, most_rounds=1, measure=one_by_one)
 
+    def llama(self) -> Comparison:
+        steps, length = max(1, round(5 * self.inputs.scale)), 256 if self.inputs.scale == 1 else 32
+        words = [
+            "--model",
+            self.inputs.llama(),
+            "--from_scratch",
+            "--test_data",
+            self.inputs.text(0.002 / self.inputs.scale),
+        ]
+        words += ["--steps", EPOCHS, "--eval_every", steps, "--save_every_steps", 1000, "--log_every", 1]
+        words += [
+            "--global_batch_size",
+            8,
+            "--seq_len",
+            length,
+            "--lr",
+            0.001,
+            "--device",
+            self.device,
+            *PATIENT,
+        ]
+        peer = "peers/llama_loops.py"
+        scripts = {
+            "fsdp.py": ["fsdp.py"],
+            "bare FSDP2 loop": [peer, "--loop", "bare", "--cpu_settings"],
+            "transformers": [peer, "--loop", "transformers"],
+            "transformers with our CPU settings": [peer, "--loop", "transformers", "--cpu_settings"],
+            "DDP": [peer, "--loop", "ddp", "--cpu_settings"],
+            "tensor_parallel.py": ["tensor_parallel.py"],
+            "pipeline.py": ["pipeline.py"],
+        }
+        runs = {
+            name: Run("llm_tutorial_series", script, 2, words + more, 8 * length, steps)
+            for name, (script, *more) in scripts.items()
+        }
+        return Comparison("Llama, `fsdp.py`", runs, {"bare FSDP2 loop": 0.97, "transformers": 1.15})
+
+    def save_pause(self) -> Comparison:
+        words = ["--model", "100m", "--steps", 24, "--eval_every", 24, "--save_every_steps", 4]
+        words += ["--global_batch_size", 2, "--test_data", self.inputs.text(0.002), "--device", self.device]
+        runs = {"100m": Run("llm_tutorial_series", "peers/save_pause.py", 2, words)}
+        return Comparison("Pause for a save", runs, most_rounds=1, measure=one_by_one)
+
 
 COMPARISONS: dict[str, Callable[[Plan], Comparison]] = {
     "mlp": lambda plan: plan.frameworks("mlp", usual=5, tuned=1.3),
@@ -185,7 +228,18 @@ COMPARISONS: dict[str, Callable[[Plan], Comparison]] = {
     "to_90": Plan.to_90,
     "tenfold": Plan.tenfold,
     "memory": Plan.memory,
+    "llama": Plan.llama,
+    "save_pause": Plan.save_pause,
 }
 # Between them, these launch every peer that is timed.
-SHORT = ["mlp", "light_dataset", "ddp_rpc", "batch_update_mlp", "slow_trainer", "rnn_rpc", "sparse_hook"]
+SHORT = [
+    "mlp",
+    "light_dataset",
+    "ddp_rpc",
+    "batch_update_mlp",
+    "slow_trainer",
+    "rnn_rpc",
+    "sparse_hook",
+    "llama",
+]
 ONE_DEVICE = ["mlp", "cnn", "lesson4_mlp", "lesson4_cnn", "snapshots", "options", "to_90"]

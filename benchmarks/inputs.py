@@ -2,6 +2,7 @@
 
 import gzip
 import itertools
+import json
 import struct
 import sys
 from pathlib import Path
@@ -61,3 +62,21 @@ class Inputs:
 
     def table(self, share: float = 1) -> Path:
         return self.lines("ddp_rpc/sample_data/topics.csv", share, header=1)
+
+    def llama(self) -> Path:
+        """A tied Llama of 13 million parameters without weights. A third of them are its 16,384 words."""
+        (directory := self.directory / "llama").mkdir(exist_ok=True)
+        config = dict(model_type="llama", vocab_size=16_384, hidden_size=256, intermediate_size=704)
+        config |= dict(num_attention_heads=4, num_key_value_heads=2, tie_word_embeddings=True, eos_token_id=0)
+        config |= dict(num_hidden_layers=max(2, round(12 * self.scale)))
+        words = ["<end>", "<unknown>", *sorted(set(self.text().read_text().split()))]
+        model = {"type": "WordLevel", "vocab": {word: n for n, word in enumerate(words)}, "unk_token": words[1]}
+        tokenizer = {
+            "version": "1.0",
+            "added_tokens": [],
+            "pre_tokenizer": {"type": "WhitespaceSplit"},
+            "model": model,
+        }
+        for name, content in (("config", config), ("tokenizer", tokenizer)):
+            (directory / f"{name}.json").write_text(json.dumps(content))
+        return directory

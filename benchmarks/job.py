@@ -30,12 +30,13 @@ class Run:
     processes: int
     arguments: list[Any]
     samples_a_step: int = 0
+    steps_an_epoch: int = 1  # For a script that counts steps, an epoch is the stretch between two evaluations.
     out: Path | None = None  # For a run that resumes another.
 
     def command(self, epochs: int) -> list[str]:
         script = ROOT / ("benchmarks" if self.script.startswith("peers/") else self.folder) / self.script
         launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-        words = [str(epochs if word == EPOCHS else word) for word in self.arguments]
+        words = [str(epochs * self.steps_an_epoch if word == EPOCHS else word) for word in self.arguments]
         return [sys.executable, *launcher, f"--nproc-per-node={self.processes}", str(script), *words]
 
 
@@ -67,7 +68,7 @@ class Job(contextlib.AbstractContextManager):
     def listen(self) -> None:
         for line in self.launcher.stdout or ():
             self.log.append(line)
-            if re.match(r"epoch \d+ \|", line):
+            if re.match(r"(epoch|step) \d+ \|", line):
                 self.epochs_done_at.append(time.perf_counter() - self.start)
                 self.events.put("epoch")
         self.events.put("end")
@@ -116,7 +117,8 @@ class Job(contextlib.AbstractContextManager):
 
     @property
     def first_epoch_seconds(self) -> float:
-        return self.samples_an_epoch / self.rows()[0]["samples_per_s"]
+        row = self.rows()[0]
+        return self.samples_an_epoch / (row.get("samples_per_s") or row["tokens_per_s"])
 
     def finish(self) -> dict[str, Any]:
         self.tell_workers("resume")
@@ -127,7 +129,7 @@ class Job(contextlib.AbstractContextManager):
         peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         found = {"seconds": time.perf_counter() - self.start, "peak_mb": peak / 1e6}
         found |= {f"{path.stem}_bytes": path.stat().st_size for path in self.out.glob("*.pt")}
-        if ranks := [json.loads(path.read_text()) for path in self.out.glob("memory-*.json")]:
+        if ranks := [json.loads(path.read_text()) for path in self.out.glob("figures-*.json")]:
             return found | {name: sum(figures[name] for figures in ranks) for name in ranks[0]}
         if (self.out / "benchmark.json").exists():
             trainers = json.loads((self.out / "benchmark.json").read_text())["trainers"]

@@ -105,6 +105,14 @@ def memory(runs: Runs) -> str:
     return table("Work | File, MB | Extra memory at the peak, MB | As a multiple of the file", cells)
 
 
+def save_pause(runs: Runs) -> str:
+    background, blocking = runs["100m"][0]["background_s"], runs["100m"][0]["blocking_s"]
+    return (
+        f"With `--model 100m` on two ranks, a background save pauses training for {background:.2f} s and a "
+        f"blocking one for {blocking:.2f} s: {background / blocking:.2f} of it. Each is the median of three."
+    )
+
+
 def projection(runs: Runs) -> str:
     compute, size = median(runs["limit"], "step_ms") / 1000, median(runs["lesson 3"], "checkpoint_bytes")
 
@@ -124,7 +132,7 @@ def tables(results: dict[str, Any]) -> dict[str, str]:
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
     sections = {"machine": f"Measured on {results['hardware']}, with {versions}."}
     sections |= {"ratios": ratio_table(results), "runs": run_table(results)}
-    for write in (sparse_hook, snapshots, options, to_90, tenfold, memory, projection):
+    for write in (sparse_hook, snapshots, options, to_90, tenfold, memory, save_pause, projection):
         if comparison := results["comparisons"].get("cnn" if write is projection else write.__name__):
             sections[write.__name__] = write(comparison["runs"])
     return sections

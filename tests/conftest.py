@@ -51,7 +51,7 @@ def small_table(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def llama_job(tmp_path_factory):
-    """The flags of a small job with clipping, for a tied or an untied model. The last batch held out is short."""
+    """The flags of a small job with clipping, for a tied or an untied model."""
     directory = tmp_path_factory.mktemp("llamas")
     words = ["--data", write_examples(directory / "examples.jsonl", 170), "--seq_len", 32, "--lr", 0.002]
     words += ["--global_batch_size", 13, "--steps", 6, "--eval_every", 3, "--warmup_steps", 2, "--clip", 0.5]

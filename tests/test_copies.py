@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from harness.jobs import FOLDERS, ROOT, SERIES
+from harness.jobs import FOLDERS, LLM, ROOT, SERIES
 from tools import lesson_diffs, sync_support
 
 
@@ -18,7 +18,8 @@ def test_a_folder_has_just_the_support_files_it_uses_with_the_same_bytes(folder)
     originals = {name: sync_support.original(name).read_bytes() for name in sync_support.used_by(ROOT / folder)}
     assert files(ROOT / folder / "support") == originals, "run tools/sync_support.py"
     assert not any(path.is_symlink() for path in (ROOT / folder).rglob("*"))
-    assert (ROOT / folder / "requirements.txt").read_text() == (ROOT / "requirements.txt").read_text()
+    extras = "safetensors\n# For pretrained models:\ntokenizers\nhuggingface_hub\n" * (folder == LLM.name)
+    assert (ROOT / folder / "requirements.txt").read_text() == (ROOT / "requirements.txt").read_text() + extras
 
 
 @pytest.mark.parametrize(("source", "copy"), sync_support.SAMPLES.items())
@@ -40,8 +41,13 @@ def test_samples_are_small_and_carry_their_licence(folder, most):
     assert sum(map(len, sample.values())) <= most and {"LICENSE", "README.md"} < sample.keys()
 
 
-def test_the_lesson_diffs_are_current():
-    assert (SERIES / "DIFFS.md").read_text() == lesson_diffs.page(), "run tools/lesson_diffs.py"
+@pytest.mark.parametrize("series", lesson_diffs.LESSONS)
+def test_the_lesson_diffs_are_current(series):
+    assert (ROOT / series / "DIFFS.md").read_text() == lesson_diffs.page(series), "run tools/lesson_diffs.py"
+
+
+def test_the_slurm_scripts_differ_only_in_their_example():
+    assert (LLM / "slurm/sbatch_run.sh").read_text() == sync_support.llm_slurm_script()
 
 
 # Hides every installed package but those that installing the three named ones brings.
@@ -51,7 +57,7 @@ from importlib import metadata
 def normal(name):
     return re.sub("[-_.]", "-", name).lower()
 installed = {normal(d.name): d for d in metadata.distributions()}
-kept, wanted = set(), ["torch", "torchvision", "numpy"]
+kept, wanted = set(), ["torch", "torchvision", "numpy", *EXTRAS]
 while wanted:
     if (name := wanted.pop()) in installed and name not in kept:
         kept.add(name)
@@ -69,11 +75,13 @@ def test_alone_with_only_torch_torchvision_and_numpy(folder, small, small_text, 
     words = {
         "launcher_example": ["--megabytes", 1],
         "ddp_tutorial_series": ["multinode.py", 2, 1, "--data", small],
+        LLM.name: ["--data", small_text, "--steps", 1],
         "rnn_rpc": ["--data", small_text, "--epochs", 1],
         "ddp_rpc": ["--data", small_table, "--epochs", 1],
         "parameter_server": ["--data", small, "--epochs", 1],
     }[folder]
     copy = shutil.copytree(ROOT / folder, tmp_path / "my copy")
-    job = launch.command("bash", copy / "run_example.sh", *words, patch={"code": ONLY_THREE}).succeeds()
-    assert ("bandwidth" if folder == "launcher_example" else "epoch 1 | train") in job.stdout
+    code = ONLY_THREE.replace("EXTRAS", str(["safetensors"] * (folder == LLM.name)))
+    job = launch.command("bash", copy / "run_example.sh", *words, patch={"code": code}).succeeds()
+    assert ("bandwidth" if folder == "launcher_example" else " 1 | train loss") in job.stdout
     assert job.output == job.stdout

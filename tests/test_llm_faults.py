@@ -80,7 +80,7 @@ def test_a_full_disk_in_the_background_is_one_line(words, launch, tmp_path):
 
 def test_training_goes_on_during_a_save(words, launch, tmp_path):
     wait = "[__import__('time').sleep(0.05) for _ in range(2000) if not os.path.exists('go')]"
-    job = launch.torchrun(2, FSDP, *words, patch=at_fsync("step-2.tmp", wait))
+    job = launch.torchrun(2, FSDP, *words, patch=at_fsync("step-2.tmp", wait), cold=True)
     job.wait_for(r"step 3 \| train loss")
     assert snapshots(tmp_path / "out") == [] and listening_addresses(set(job.pids()) - {job.pid}) == {
         "127.0.0.1"

@@ -25,6 +25,8 @@ def shortened(words, folder):
     if "run_example.sh" in words and not script:
         script = re.search(r"read_arguments (\S+)", (folder / "run_example.sh").read_text())[1]
     source = (folder / script).read_text() if script else ""
+    if "recipe.add_arguments" in source:
+        return [*words, "--steps", "2", "--eval_every", "2"]
     if '"total_epochs"' not in source:
         return words + ["--epochs", "1"] * ('"--epochs"' in source)
     first = words.index(script) + 1 if script in words else 2

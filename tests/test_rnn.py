@@ -154,7 +154,7 @@ def test_text_that_is_already_split_is_left_alone_and_the_vocabulary_is_capped(t
     [
         (b"", "has 0 tokens"),
         (b"too short", "has 3 tokens"),
-        (b"one\ncaf\xe9 " * 100, "at byte 7 (line 2). Name its encoding with --encoding"),
+        (b"one\ncaf\xe9 " * 100, "at byte 7 (line 2). Name its encoding, such as --encoding cp1252"),
         (("word " * 200).encode("utf-16-le"), "--encoding utf-16-le"),
     ],
     ids=["empty", "short", "not UTF-8", "no BOM"],

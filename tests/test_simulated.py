@@ -19,6 +19,7 @@ from harness.jobs import (
     SPARSE,
     all_succeed,
 )
+from harness.llamas import assert_same_model
 from harness.results import assert_close, metrics
 from harness.tasks import NESTED, READY, own_task, ready_task
 
@@ -83,8 +84,9 @@ def test_no_script_is_left_out():
     scripts = {path for folder in jobs.FOLDERS for path in (jobs.ROOT / folder).glob("*.py")}
     predictors = {script.with_name(words[0]) for script, words in PREDICTORS.items()}
     tested = {*SCRIPTS, *predictors, LESSON_1, LESSON_2, jobs.ONE_FILE, LAUNCHER, SPARSE}
+    tested |= {*jobs.LLM_LESSONS, jobs.LLM / "generate.py"}
     assert {path for path in scripts if '"__main__"' in path.read_text()} == tested
-    assert not any(re.search("cuda|nccl", path.read_text(), re.I) for path in jobs.SERIES.glob("*.py"))
+    assert not any(re.search("cuda|nccl", path.read_text(), re.I) for path in jobs.ROOT.glob("*_series/*.py"))
 
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: f"{path.parent.name}/{path.name}")
@@ -126,6 +128,36 @@ def test_lessons_1_and_2_match_the_cpu(small, launch, tmp_path):
     ]
     for out in ("one", "two"):
         assert_close(tmp_path / out, tmp_path / "cpu", 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "script", "flags"),
+    [
+        ([1, 2], jobs.FSDP, []),
+        ([2, 2], jobs.FSDP, ["--replicas", 2]),
+        ([2, 2], jobs.TENSOR, []),
+        ([2, 2], jobs.PIPELINE, ["--tp", 2]),
+    ],
+    ids=["fsdp", "hybrid", "tensor", "pipeline"],
+)
+def test_a_llama_moves_between_the_cpu_and_devices(nodes, script, flags, llama_job, launch, tmp_path):
+    words = [*llama_job(), "--save_every_steps", 2, "--out"]
+    launch.python(jobs.ALONE, *words, "cpu").succeeds()
+    shutil.copytree(tmp_path / "cpu/snapshots/step-4", tmp_path / "sim/snapshots/step-4")
+    finished = on_two_nodes(launch, nodes, script, *words, "sim", "--save_every_steps", 1, *flags)
+    assert_set_up_in_order(finished, expected_devices(nodes, range(4)))
+    assert_same_model(tmp_path / "sim", tmp_path / "cpu", 1e-4)
+
+
+def test_one_llama_process_matches_the_cpu(llama_job, launch, tmp_path):
+    texts = []
+    for out, probes in (("cpu", {}), ("sim", {"simulated": {"devices": 1}})):
+        assert (
+            f"device {out}" in launch.python(jobs.ALONE, *llama_job(), "--out", out, **probes).succeeds().stdout
+        )
+        texts.append(launch.python(jobs.LLM / "generate.py", "cpu", "--tokens", 9, **probes).succeeds().stdout)
+    assert_same_model(tmp_path / "sim", tmp_path / "cpu", 1e-4)
+    assert texts[0] == texts[1]
 
 
 def test_one_file_matches_the_cpu(launch, tmp_path):

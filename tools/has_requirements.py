@@ -7,7 +7,8 @@ from importlib import metadata
 from pathlib import Path
 
 COMPARISONS = {">=": operator.ge, "==": operator.eq}
-OPTIONAL = ("tqdm",)  # A progress bar is not worth a second copy of PyTorch.
+# No default run needs these, so they are not worth a second copy of PyTorch.
+OPTIONAL = ("tqdm", "tokenizers", "huggingface_hub")
 
 
 def numbers(version: str) -> list[int]:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 import re
 import signal
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,6 +46,14 @@ def prints_accuracy(least: float) -> Check:
 def beats_unigrams(out: Path, printed: str) -> tuple[bool, str]:
     score, unigram = last_epoch(out)["test_perplexity"], float(re.findall(r"unigram \w+ ([\d.]+)", printed)[0])
     return score < unigram, f"perplexity {score:.1f} (unigrams get {unigram:.1f})"
+
+
+def beats_byte_counts(out: Path, _printed: str) -> tuple[bool, str]:
+    counts = Counter((ROOT / LLM / "sample_data/sentences.txt").read_bytes())
+    plain = -sum(n / counts.total() * math.log(n / counts.total()) for n in counts.values())
+    loss = last_epoch(out)["test_loss"]
+    passed = loss < 0.9 * plain and (out / "model/config.json").exists()
+    return passed, f"loss {loss:.2f} (the bytes' frequencies get {plain:.2f})"
 
 
 def cluster_is_healthy(_out: Path, printed: str) -> tuple[bool, str]:
@@ -90,6 +100,7 @@ class Example:
 
 
 SERIES, IMAGES = "ddp_tutorial_series", ("{samples}/images/bag.png", "{samples}/images/trouser.png")
+LLM, BRIEFLY = "llm_tutorial_series", ("--steps", "40")
 EXAMPLES = [
     Example("launcher_example", "example.py", cluster_is_healthy),
     Example(SERIES, "single_gpu.py", accuracy(0.8)),
@@ -99,6 +110,11 @@ EXAMPLES = [
     Example(SERIES, "multinode_tuned.py", accuracy(0.8)),
     Example(SERIES, "one_file.py", prints_accuracy(0.9)),
     Example(SERIES, "predict.py", names_the_images, ("runs/multigpu_torchrun", *IMAGES), distributed=False),
+    Example(LLM, "single_gpu.py", beats_byte_counts, BRIEFLY),
+    Example(LLM, "fsdp.py", beats_byte_counts),
+    Example(LLM, "tensor_parallel.py", beats_byte_counts, BRIEFLY),
+    Example(LLM, "pipeline.py", beats_byte_counts, BRIEFLY),
+    Example(LLM, "generate.py", writes_words, ("runs/fsdp", "--prompt", "the"), distributed=False),
     Example("rnn_rpc", "main.py", beats_unigrams),
     Example("rnn_rpc", "generate.py", writes_words, ("runs/main",), distributed=False),
     Example("ddp_rpc", "main.py", accuracy(0.7)),

@@ -44,7 +44,17 @@ def used_by(folder: Path) -> set[str]:
     return used
 
 
+def llm_slurm_script() -> str:
+    """The DDP series' script, for the other series."""
+    text = (ROOT / "ddp_tutorial_series/slurm/sbatch_run.sh").read_text().replace("multinode", "fsdp")
+    text = text.replace(
+        "100 1 --data /path/to/images", "--model 1b --data /shared/text.jsonl --out /shared/run"
+    )
+    return text.replace(": give it one, and one more for each of its --workers.", ".")
+
+
 def main() -> None:
+    (ROOT / "llm_tutorial_series/slurm/sbatch_run.sh").write_text(llm_slurm_script())
     for folder in FOLDERS:
         used, support = used_by(ROOT / folder), ROOT / folder / "support"
         for name in used:

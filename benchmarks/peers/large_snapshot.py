@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import multigpu_torchrun as lesson
-from memory import report, reset_peak, status_mb
+from figures import report, reset_peak, status_mb
 from torch import nn
 
 import task

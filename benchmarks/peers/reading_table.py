@@ -1,7 +1,7 @@
 """ddp_rpc/main.py up to its first step, noting each process's peak memory."""
 
 import main as example
-from memory import report, status_mb
+from figures import report, status_mb
 
 if __name__ == "__main__":
     example.run_trainer = lambda *_: None

@@ -4,7 +4,7 @@ Tensors of different devices do not mix, device tensors do not cross RPC, and CP
 its backend's collectives. Like some real devices it has no float64, and convolves in TF32 unless that is
 turned off. Like NCCL from torch 2.15, a group serves one device: `device_id`, or else the local rank's.
 Set-up calls are printed as `sim: {json}` lines for the tests to read.
-It has no streams, so it cannot show a missing synchronisation.
+Its streams do nothing, so it cannot show a missing synchronisation.
 """
 
 import contextlib
@@ -157,6 +157,17 @@ def autocast_linear(*tensors):
         return torch.nn.functional.linear(*(t if t is None else t.to(dtype) for t in tensors))
 
 
+class Idle:
+    """A stream or an event."""
+
+    device_type = "sim"
+
+    def __init__(self, *_, **__):
+        pass
+
+    wait = wait_event = wait_stream = record = record_event = synchronize = query = lambda self, *_: self
+
+
 def register_device(devices, first):
     def seed(value):
         torch.default_generator.manual_seed(value)  # Its random numbers are drawn on the CPU.
@@ -171,11 +182,21 @@ def register_device(devices, first):
         manual_seed_all=seed,
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
         get_device_properties=lambda index: SimpleNamespace(uuid=f"sim-{first + index}"),
+        Stream=Idle,
+        Event=Idle,
+        current_stream=Idle,
+        stream=contextlib.nullcontext,
+        synchronize=lambda device=None: None,
+        get_rng_state=lambda device=None: torch.get_rng_state(),
+        set_rng_state=lambda state, device=None: torch.set_rng_state(state),
         get_device_name=lambda index: "simulated accelerator",
     )
     _setup_privateuseone_for_python_backend("sim", module)
     torch.autograd.set_multithreading_enabled(False)
     torch.Tensor.pin_memory = lambda self: self
+    # FSDP frees a gathered weight by resizing its storage, and a SimTensor's is only a stand-in.
+    resize = torch.UntypedStorage.resize_
+    torch.UntypedStorage.resize_ = lambda self, size: self if self.device.type == "sim" else resize(self, size)
     kernels = torch.library.Library("aten", "IMPL")
     libraries.append(kernels)
     for name, operation in {
@@ -212,6 +233,7 @@ def patch_accelerator(devices):
         set_device_index=set_device_index,
         device_index=device_index,
         synchronize=lambda device=None: None,
+        max_memory_allocated=lambda index: 0,
     )
 
 

@@ -1,11 +1,12 @@
 """Run each of the runner's scripts on the devices, and time the lessons against a plain loop."""
 
 import gzip
+import importlib.util
 import os
 import socket
 import statistics
 
-from tools.run_examples import Example
+from tools.run_examples import LLM, Example
 
 from .machine import ROOT, SERIES, Failed, Machine, NotRun, require
 
@@ -25,6 +26,13 @@ def run_example(example: Example, machine: Machine) -> str:
     words += ["--out", out] if example.distributed and example.folder != "launcher_example" else []
     words += batch_size(machine) if name in TIMED else []
     words += ["--epochs", 1] if script == ROOT / "rnn_rpc/main.py" else []  # That beats unigrams already.
+    if example.folder == LLM and example.distributed:
+        if importlib.util.find_spec("safetensors") is None:
+            raise NotRun("it needs safetensors")
+        words += ["--steps", 40, "--global_batch_size", max(16, 4 * machine.devices)]
+        words += {"tensor_parallel": ["--tp", 1], "pipeline": ["--pp", 1]}.get(name, []) * (machine.devices % 2)
+    elif example.folder == LLM and not out.with_name("fsdp").exists():
+        raise NotRun("fsdp.py must have run first")
 
     if not example.distributed or name in ("single_gpu", "multigpu"):
         job = machine.python(script, *words)

@@ -16,4 +16,4 @@ def reset_peak() -> None:
 
 def report(out: Path, **figures: float) -> None:
     """The benchmark adds up each figure over the ranks."""
-    (out / f"memory-{os.environ['RANK']}.json").write_text(json.dumps(figures))
+    (out / f"figures-{os.environ['RANK']}.json").write_text(json.dumps(figures))
