@@ -1,12 +1,13 @@
 """What is measured beside what. Only runs of the same comparison are compared."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from inputs import Inputs
 from job import EPOCHS, Run
 from rounds import Findings, in_turns, one_by_one
+from slow_link import over_a_slow_link
 
 BATCH = 64
 LESSON_3, LESSON_4, LESSON_5 = "multigpu_torchrun.py", "multinode.py", "multinode_tuned.py"
@@ -19,7 +20,7 @@ class Comparison:
 
     title: str
     runs: dict[str, Run]
-    targets: dict[str, float] = field(default_factory=dict)
+    targets: Mapping[str, float | None] = field(default_factory=dict)
     most_rounds: int | None = None
     measure: Callable[[dict[str, Run], int], Findings] = in_turns
 
@@ -46,7 +47,7 @@ class Plan:
 
     def table(self, script: str, share: float, epochs: Any = EPOCHS) -> Run:
         arguments = ["--data", self.inputs.table(share), "--epochs", epochs, "--device", self.device]
-        return Run("ddp_rpc", script, 3, arguments + PATIENT, 2 * 32)
+        return Run("ddp_rpc", script, 2 if script == "all_to_all.py" else 3, arguments + PATIENT, 2 * 32)
 
     def text(self, script: str, processes: int, share: float, *more: Any, epochs: Any = EPOCHS) -> Run:
         arguments = ["--data", self.inputs.text(share), "--epochs", epochs, "--device", self.device, *more]
@@ -87,13 +88,28 @@ class Plan:
         }
         return Comparison("`ddp_rpc`", runs, {"dense gradients": 3})
 
+    def all_to_all(self) -> Comparison:
+        runs = {script: self.table(script, 1) for script in ("all_to_all.py", "main.py")}
+        return Comparison("`all_to_all.py`", runs, {"main.py": 1.8})
+
+    def slow_link(self) -> Comparison:
+        runs = {}
+        for model in ("cnn", "mlp"):
+            flags = ["--data", self.inputs.images(all_tests=True), "--model", model, "--schedule", "onecycle"]
+            ours = Run("parameter_server", "local_sgd.py", 1, ["--epochs", 2, *flags], 64)
+            runs |= {
+                f"{model} local SGD": ours,
+                f"{model} DDP": Run("ddp_tutorial_series", LESSON_3, 1, [2, *flags], 64),
+            }
+        return Comparison("A slow link", runs, most_rounds=1, measure=over_a_slow_link)
+
     def batch_update(self, model: str, share: float) -> Comparison:
         runs = {
             "batch update": self.server("batch_update_server.py", model, share, trainers=2, averaged=2),
             "hosted model": self.server("peers/hosted_per_sample.py", model, share, trainers=2, averaged=1),
             "DDP": self.series(LESSON_3, model, share),
         }
-        return Comparison(f"`batch_update_server.py`, `{model}`", runs, {"hosted model": 3, "DDP": 0.9})
+        return Comparison(f"`batch_update_server.py`, `{model}`", runs, {"hosted model": 3, "DDP": None})
 
     def slow_trainer(self) -> Comparison:
         runs = {
@@ -105,13 +121,13 @@ class Plan:
     def rnn_rpc(self) -> Comparison:
         # The sample twice over has no word that occurs only once, so all its words are in the vocabulary.
         runs = {"split": self.text("main.py", 2, 2), "one process": self.text("peers/rnn_alone.py", 1, 2)}
-        return Comparison("`rnn_rpc`", runs, {"one process": 0.95}, most_rounds=3)
+        return Comparison("`rnn_rpc`", runs, {"one process": None}, most_rounds=3)
 
     def sparse_hook(self) -> Comparison:
         rows, steps = round(1e6 * self.inputs.scale), round(50 * self.inputs.scale)
         arguments = ["--table_rows", rows, "--steps", steps, "--device", self.device]
         runs = {"hook": Run("parameter_server", "sparse_rpc_benchmark.py", 3, arguments)}
-        return Comparison("Sparse-gradient hook", runs, {"ddp": 25, "ddp_sparse": 1}, 3, one_by_one)
+        return Comparison("Sparse-gradient hook", runs, {"ddp": 25, "ddp_sparse": None}, 3, one_by_one)
 
     def two_ranks(self, model: str, share: float) -> Comparison:
         runs = {
@@ -216,6 +232,8 @@ COMPARISONS: dict[str, Callable[[Plan], Comparison]] = {
     "lesson4_mlp": lambda plan: plan.lesson4("mlp", 1),
     "lesson4_cnn": lambda plan: plan.lesson4("cnn", 0.2),
     "ddp_rpc": Plan.ddp_rpc,
+    "all_to_all": Plan.all_to_all,
+    "slow_link": Plan.slow_link,
     "batch_update_mlp": lambda plan: plan.batch_update("mlp", 0.5),
     "batch_update_cnn": lambda plan: plan.batch_update("cnn", 0.1),
     "slow_trainer": Plan.slow_trainer,

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -33,9 +34,11 @@ class Run:
     steps_an_epoch: int = 1  # For a script that counts steps, an epoch is the stretch between two evaluations.
     out: Path | None = None  # For a run that resumes another.
 
-    def command(self, epochs: int) -> list[str]:
+    def command(
+        self, epochs: int, where: Sequence[str] = ("--standalone", "--local-addr=127.0.0.1")
+    ) -> list[str]:
         script = ROOT / ("benchmarks" if self.script.startswith("peers/") else self.folder) / self.script
-        launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        launcher = ["-m", "torch.distributed.run", *where]
         words = [str(epochs * self.steps_an_epoch if word == EPOCHS else word) for word in self.arguments]
         return [sys.executable, *launcher, f"--nproc-per-node={self.processes}", str(script), *words]
 

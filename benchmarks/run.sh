@@ -4,4 +4,4 @@ set -euo pipefail
 # shellcheck source=../tools/environment.sh
 source "$(dirname -- "${BASH_SOURCE[0]}")/../tools/environment.sh"
 use_requirements "$root/benchmarks/requirements.txt"
-exec "$PYTHON" "$root/benchmarks/run.py" "$@"
+PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH} exec "$PYTHON" "$root/benchmarks/run.py" "$@"

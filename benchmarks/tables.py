@@ -113,6 +113,15 @@ def save_pause(runs: Runs) -> str:
     )
 
 
+def slow_link(runs: Runs) -> str:
+    rows = []
+    for model in ("cnn", "mlp"):
+        ours, ddp = runs[f"{model} local SGD"][-1], runs[f"{model} DDP"][-1]
+        cells = (f"{run['accuracy']:.2%} after {run['seconds']:.0f} s" for run in (ddp, ours))
+        rows.append([f"`{model}`", *cells, f"{ddp['seconds'] / ours['seconds']:.1f}"])
+    return table("Model | DDP | `local_sgd.py --sync_every 20` | Times sooner", rows)
+
+
 def projection(runs: Runs) -> str:
     compute, size = median(runs["limit"], "step_ms") / 1000, median(runs["lesson 3"], "checkpoint_bytes")
 
@@ -132,7 +141,7 @@ def tables(results: dict[str, Any]) -> dict[str, str]:
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
     sections = {"machine": f"Measured on {results['hardware']}, with {versions}."}
     sections |= {"ratios": ratio_table(results), "runs": run_table(results)}
-    for write in (sparse_hook, snapshots, options, to_90, tenfold, memory, save_pause, projection):
+    for write in (sparse_hook, snapshots, options, to_90, tenfold, memory, save_pause, slow_link, projection):
         if comparison := results["comparisons"].get("cnn" if write is projection else write.__name__):
             sections[write.__name__] = write(comparison["runs"])
     return sections

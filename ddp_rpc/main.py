@@ -11,7 +11,6 @@ from __future__ import annotations
 import os
 from argparse import Namespace
 from datetime import timedelta
-from pathlib import Path
 
 from support import rpc_status  # noqa: F401 (first, to say what to install where PyTorch has no RPC)
 
@@ -27,10 +26,10 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 from features import UNSEEN, Split
 from hybrid_model import HybridModel, build_head, build_table, shard_rows
-from kinds import KINDS, name_and_kind
 from node_data import load_once_a_node
+from recipe import OPTIMIZERS, add_arguments
 from support import process
-from support.cli import SAMPLE_DATA, Parser, count, up_to
+from support.cli import Parser, count
 from support.errors import UsageError, one_line_errors
 from support.heartbeat import watching_peers
 from support.limits import require_memory
@@ -45,9 +44,6 @@ from support.run_directory import RunDirectory
 from support.shuffle import shuffled_batches
 from support.step_log import StepLog
 from support.watchdog import feed_watchdog, watchdog
-from table import add_format_arguments
-
-OPTIMIZERS = {"adagrad": torch.optim.Adagrad, "sgd": torch.optim.SGD}  # Adam takes no sparse gradients.
 
 
 def rpc_setup(name: str, device: torch.device, timeout: timedelta) -> None:
@@ -189,7 +185,7 @@ def main(args: Namespace) -> None:
     torch.sparse.check_sparse_tensor_invariants.disable()  # As by default. Saying so avoids a warning.
 
     with watching_peers(args.timeout) as everyone:
-        splits, facts = load_once_a_node(args, is_trainer, everyone)
+        splits, facts = load_once_a_node(args, is_trainer)
         results = RunDirectory(args, facts, writer=rank == 0, resumes=True)
         progress = build_part(args.trainers, device, results, args)
         dist.barrier(everyone)
@@ -202,28 +198,10 @@ def main(args: Namespace) -> None:
 
 def arguments() -> Parser:
     parser = Parser(__doc__)
-    rows = up_to(2**32 - 1, least=1024)
-    parser.add_argument(
-        "--data", type=Path, default=SAMPLE_DATA / "topics.csv", help="CSV or TSV, gzipped or not"
-    )
-    parser.add_argument("--test_data", type=Path, help="held-out table (default: a fifth of --data)")
-    parser.add_argument("--label", help="column to predict (default: label, class, category or target)")
-    parser.add_argument("--columns", nargs="+", help="columns to predict it from (default: all others)")
-    parser.add_argument("--kinds", nargs="+", type=name_and_kind, help=f"COLUMN=KIND, from {', '.join(KINDS)}")
-    add_format_arguments(parser)
+    add_arguments(parser)
     parser.add_argument("--servers", type=count, default=1, help="processes that share the table")
     parser.add_argument("--trainers", type=count, default=2, help="to start, without torchrun")
-    parser.add_argument("--epochs", type=count, default=5, help="epochs to train in all")
-    parser.add_argument("--table_rows", type=rows, default=2**17, help="rows that features are hashed to")
-    parser.add_argument("--embedding_dim", type=up_to(65_536), default=64, help="numbers in a row")
-    parser.add_training(batch_size=32, dropout=0.3, rates={"adagrad": 0.1, "sgd": 2.0})
-    parser.add_timeout()
-    parser.add_resuming()
-    parser.uses_memory("table_rows", "embedding_dim")
-    parser.may_change("epochs", "servers", "trainers")
-    # What these lead to is compared, and a server needs none of them.
-    parser.per_node("data", "test_data", "label", "columns", "no_header", "delimiter", "quotes", "encoding")
-    parser.per_node("decimal", "date_format")
+    parser.may_change("servers", "trainers")
     return parser
 
 

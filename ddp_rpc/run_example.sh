@@ -7,4 +7,5 @@ here=$(cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)
 source "$here/support/launch.sh"
 
 read_arguments main.py "$@"
+[[ $script != all_to_all.py ]] || processes=${processes:-$(default_processes)}
 launch "${processes:-3}"

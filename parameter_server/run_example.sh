@@ -7,4 +7,5 @@ here=$(cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)
 source "$here/support/launch.sh"
 
 read_arguments batch_update_server.py "$@"
+[[ $script != local_sgd.py ]] || processes=${processes:-2}
 launch "${processes:-3}"

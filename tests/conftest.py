@@ -2,10 +2,10 @@ import os
 
 import pytest
 
-from harness.hosts import two_hosts
 from harness.images import write_idx
 from harness.jobs import ROOT, Launcher, first_lines
 from harness.llamas import write_examples, write_llama
+from tools.hosts import NoNamespaces, two_hosts
 
 pytest.register_assert_rewrite("harness.results")
 
@@ -60,8 +60,10 @@ def llama_job(tmp_path_factory):
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport():
+def pytest_runtest_makereport(item, call):
     report = yield
+    if call.excinfo and call.excinfo.errisinstance(NoNamespaces):
+        report.outcome, report.longrepr = "skipped", (*item.location[:2], str(call.excinfo.value))
     if report.skipped and os.environ.get("NO_SKIPS"):
         report.outcome, report.longrepr = "failed", f"skipped, with NO_SKIPS set: {report.longrepr[2]}"
     return report

@@ -1,20 +1,14 @@
 """ddp_rpc: any number of trainers and servers computes what one process does."""
 
 import csv
-import json
 import re
-from argparse import Namespace
-from pathlib import Path
 
 import pytest
 import torch
-import torch.nn.functional as F
 
-from features import load_splits
 from harness.jobs import HYBRID
 from harness.results import assert_close, assert_same_run, metrics, snapshot
-from hybrid_model import LocalModel
-from support.shuffle import shuffled_batches
+from harness.tables import in_one_process
 
 PREDICT = HYBRID.with_name("predict.py")
 SAVE_HEADS = """
@@ -33,24 +27,6 @@ dist.destroy_process_group = save_and_leave
 @pytest.fixture(scope="module")
 def words(small_table):
     return ["--data", small_table, "--table_rows", 4099, "--embedding_dim", 16, "--out", "out"]
-
-
-def in_one_process(out):
-    args = Namespace(**json.loads((out / "run.json").read_text())["settings"])
-    args.data = Path(args.data)
-    (train, _), facts = load_splits(args)
-    model = LocalModel(len(facts["classes"]), args)
-    optimizer = {"sgd": torch.optim.SGD, "adagrad": torch.optim.Adagrad}[args.optimizer](
-        model.parameters(), args.lr
-    )
-    with torch.sparse.check_sparse_tensor_invariants():
-        for epoch in range(1, args.epochs + 1):
-            for samples in shuffled_batches(len(train), args.batch_size * args.trainers, args.seed, epoch):
-                ids, offsets, labels = train.batch(samples)
-                optimizer.zero_grad()
-                F.cross_entropy(model(ids, offsets), labels).backward()
-                optimizer.step()
-    return model
 
 
 @pytest.mark.parametrize(("trainers", "servers"), [(1, 1), (1, 2), (2, 1), (2, 2), (3, 1)])

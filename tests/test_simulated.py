@@ -31,6 +31,8 @@ SCRIPTS = {
     jobs.LESSON_5: ([1, 2], [0, 1, 2], [1, "--data", "{images}", *PLAIN, "--accumulate", 2, "--clip", 1]),
     RNN: ([1, 1], [0, 1], ["--epochs", 1, "--data", "{text}", "--hidden_size", 16, "--bptt", 5, *PLAIN]),
     HYBRID: ([1, 3], [0, 1, 2], ["--epochs", 1, "--data", "{table}", "--table_rows", 2048, *PLAIN]),
+    jobs.ALL_TO_ALL: ([1, 2], [0, 1, 2], ["--epochs", 1, "--data", "{table}", "--table_rows", 2048, *PLAIN]),
+    jobs.LOCAL_SGD: ([1, 2], [0, 1, 2], ["--epochs", 1, "--data", "{images}", "--sync_every", 2, *PLAIN]),
     HOSTED: ([1, 1], [0], ["--epochs", 1, "--data", "{images}", *PLAIN]),
     BATCH_UPDATE: ([2, 1], [1, 2], ["--epochs", 1, "--data", "{images}", *PLAIN]),
 }
@@ -95,7 +97,7 @@ def test_two_launchers_match_the_cpu(script, fill, launch, tmp_path):
     launch.torchrun(sum(layout), script, *fill(words), "--out", "cpu").succeeds()
     finished = on_two_nodes(launch, layout, script, *fill(words), "--out", "sim")
     assert_set_up_in_order(
-        finished, expected_devices(layout, ranks), "simccl" if script.parent == jobs.SERIES else "gloo"
+        finished, expected_devices(layout, ranks), "gloo" if "rpc_setup" in script.read_text() else "simccl"
     )
     assert_close(tmp_path / "sim", tmp_path / "cpu", 1e-5)
     assert metrics(tmp_path / "sim")[0]["test_loss"] == pytest.approx(
@@ -304,7 +306,7 @@ def test_a_dropped_device_id_is_caught(script, fill, launch, tmp_path):
     layout, ranks, words = BINDERS[script]
     with pytest.raises(AssertionError) as caught:
         finished = on_two_nodes(launch, layout, without_device_id(script, tmp_path), *fill(words))
-        backend = "simccl" if script.parent == jobs.SERIES else "gloo"
+        backend = "gloo" if "rpc_setup" in script.read_text() else "simccl"
         assert_set_up_in_order(finished, expected_devices(layout, ranks), backend)
     # Behind a server, the guess is wrong. Elsewhere it happens to be right, until the layout changes.
     symptom = "entered a group on sim:1" if script == SPARSE else "not bound to its device"

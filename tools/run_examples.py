@@ -1,6 +1,7 @@
 """Run every script of the named folders under torchrun, and check from its results that it learned."""
 
 import argparse
+import functools
 import json
 import math
 import os
@@ -88,6 +89,7 @@ class Example:
     check: Check
     arguments: tuple[str, ...] = ()
     distributed: bool = True
+    rpc: bool = False  # It needs RPC, or the results of a script that does.
 
     def words(self) -> list[str]:
         return [word.replace("{samples}", str(ROOT / self.folder / "sample_data")) for word in self.arguments]
@@ -115,13 +117,17 @@ EXAMPLES = [
     Example(LLM, "tensor_parallel.py", beats_byte_counts, BRIEFLY),
     Example(LLM, "pipeline.py", beats_byte_counts, BRIEFLY),
     Example(LLM, "generate.py", writes_words, ("runs/fsdp", "--prompt", "the"), distributed=False),
-    Example("rnn_rpc", "main.py", beats_unigrams),
-    Example("rnn_rpc", "generate.py", writes_words, ("runs/main",), distributed=False),
-    Example("ddp_rpc", "main.py", accuracy(0.7)),
-    Example("ddp_rpc", "predict.py", labels_the_rows, ("runs/main", "{samples}/topics.csv"), distributed=False),
-    Example("parameter_server", "rpc_parameter_server.py", accuracy(0.75)),
-    Example("parameter_server", "batch_update_server.py", accuracy(0.8)),
-    Example("parameter_server", "sparse_rpc_benchmark.py", hook_learns_the_same),
+    Example("rnn_rpc", "main.py", beats_unigrams, rpc=True),
+    Example("rnn_rpc", "generate.py", writes_words, ("runs/main",), distributed=False, rpc=True),
+    Example("ddp_rpc", "main.py", accuracy(0.7), rpc=True),
+    Example("ddp_rpc", "all_to_all.py", accuracy(0.7)),
+    Example(
+        "ddp_rpc", "predict.py", labels_the_rows, ("runs/all_to_all", "{samples}/topics.csv"), distributed=False
+    ),
+    Example("parameter_server", "rpc_parameter_server.py", accuracy(0.75), rpc=True),
+    Example("parameter_server", "batch_update_server.py", accuracy(0.8), rpc=True),
+    Example("parameter_server", "local_sgd.py", accuracy(0.8)),
+    Example("parameter_server", "sparse_rpc_benchmark.py", hook_learns_the_same, rpc=True),
 ]
 FOLDERS = list(dict.fromkeys(example.folder for example in EXAMPLES))
 
@@ -150,6 +156,14 @@ def run(example: Example, directory: Path, limit: float, no_warnings: bool = Fal
         return example.check(directory / "runs" / name, printed.read_text())
     except (OSError, LookupError, ValueError) as error:
         return False, f"no result ({type(error).__name__})"
+
+
+@functools.cache
+def has_rpc() -> bool:
+    """False only if torch itself works. A broken install must fail the scripts, and not skip them."""
+    code = "import torch; print('no'); import torch.distributed.rpc as r; r.is_available() and print('yes')"
+    asked = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=300)
+    return asked.stdout.split()[-1:] != ["no"]
 
 
 def refuse(message: str) -> NoReturn:
@@ -182,16 +196,20 @@ def main() -> None:
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that the running job is ended too.
     out = new_directory("examples")
-    lines, failed, began = [], 0, time.monotonic()
+    lines, failed, skipped, began = [], 0, 0, time.monotonic()
     for name, example in examples.items():
+        if example.rpc and not has_rpc():
+            skipped += 1
+            lines.append(f"{'skip':7}{name:53}this PyTorch has no RPC")
+            continue
         print(f"== {name}", flush=True)
         start = time.monotonic()
         passed, result = run(example, out / example.folder, args.limit, args.no_warnings)
         failed += not passed
         lines.append(f"{'ok' if passed else 'FAILED':7}{name:45}{time.monotonic() - start:4.0f} s  {result}")
     print("\n".join(lines), f"\nResults and logs are in {out}. It took {time.monotonic() - began:.0f} s.")
-    print(f"{len(lines) - failed} passed, {failed} failed")
-    sys.exit(1 if failed else 0)
+    print(f"{len(lines) - failed - skipped} passed, {failed} failed" + f", {skipped} skipped" * bool(skipped))
+    sys.exit(1 if failed or skipped == len(lines) else 0)
 
 
 if __name__ == "__main__":

@@ -15,8 +15,9 @@ from .files import map_tensors
 PIECE_BYTES = 8 << 20
 MADV_PAGEOUT = 21
 Snapshot = dict[str, Any]
-# The start of the parameter names that a rank owns, and which rows of those parameters.
-Part = tuple[str | None, slice]
+# The start of the parameter names that a rank owns, and which rows of those parameters. A third entry is the
+# start of names that it wants whole.
+Part = tuple[str | None, slice] | tuple[str, slice, str]
 WHOLE, NO_PART = ("", slice(None)), (None, slice(None))
 
 
@@ -44,10 +45,11 @@ def send_parts(snapshot: Any, source: int, group: dist.ProcessGroup, into: Snaps
     return stream(shares[source], outline[0], into, lambda _: None)
 
 
-def cut(snapshot: Snapshot, prefix: str | None, rows: slice) -> Snapshot:
+def cut(snapshot: Snapshot, prefix: str | None, rows: slice, whole: str | None = None) -> Snapshot:
     def share(states: dict[str, Any]) -> dict[str, Any]:
         own = {name: state for name, state in states.items() if prefix and name.startswith(prefix)}
-        return map_tensors(lambda tensor: tensor[rows] if tensor.dim() else tensor, own)
+        copied = {name: state for name, state in states.items() if whole and name.startswith(whole)}
+        return map_tensors(lambda tensor: tensor[rows] if tensor.dim() else tensor, own) | copied
 
     if (prefix, rows) == WHOLE:
         return snapshot

@@ -25,6 +25,7 @@ LAUNCHER = ROOT / "launcher_example/example.py"
 RNN, HYBRID = ROOT / "rnn_rpc/main.py", ROOT / "ddp_rpc/main.py"
 HOSTED = ROOT / "parameter_server/rpc_parameter_server.py"
 BATCH_UPDATE = ROOT / "parameter_server/batch_update_server.py"
+ALL_TO_ALL, LOCAL_SGD = ROOT / "ddp_rpc/all_to_all.py", ROOT / "parameter_server/local_sgd.py"
 SPARSE = ROOT / "parameter_server/sparse_rpc_benchmark.py"
 LLM = ROOT / "llm_tutorial_series"
 LLM_LESSONS = [LLM / f"{name}.py" for name in ("single_gpu", "fsdp", "tensor_parallel", "pipeline")]

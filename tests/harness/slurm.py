@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from .hosts import Host, ip, namespace
+from tools.hosts import Host, ip, namespace
+
 from .jobs import until
 
 CONFIGURATION = """

@@ -1,9 +1,18 @@
-"""Read a table, given as its content, the way ddp_rpc does."""
+"""Read a table, given as its content, the way ddp_rpc does, and train on one in a plain loop."""
 
+import json
 from argparse import Namespace
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
 
 from features import load_splits
+from hybrid_model import LocalModel
+from support.shuffle import shuffled_batches
 from table import LABEL_NAMES, read_table
+
+from .results import metrics
 
 DEFAULTS = dict(no_header=False, delimiter=None, quotes="auto", encoding=None, label=None, columns=None)
 
@@ -17,3 +26,22 @@ def load(tmp_path, content, **flags):
     (tmp_path / "table").write_bytes(content if isinstance(content, bytes) else content.encode())
     settings = DEFAULTS | dict(data=tmp_path / "table", test_data=None, table_rows=4096, seed=0)
     return load_splits(Namespace(**settings | flags))
+
+
+def in_one_process(out):
+    args = Namespace(**json.loads((out / "run.json").read_text())["settings"])
+    global_batch = args.batch_size * getattr(args, "trainers", metrics(out)[0]["world_size"])
+    args.data = Path(args.data)
+    (train, _), facts = load_splits(args)
+    model = LocalModel(len(facts["classes"]), args)
+    optimizer = {"sgd": torch.optim.SGD, "adagrad": torch.optim.Adagrad}[args.optimizer](
+        model.parameters(), args.lr
+    )
+    with torch.sparse.check_sparse_tensor_invariants():
+        for epoch in range(1, args.epochs + 1):
+            for samples in shuffled_batches(len(train), global_batch, args.seed, epoch):
+                ids, offsets, labels = train.batch(samples)
+                optimizer.zero_grad()
+                F.cross_entropy(model(ids, offsets), labels).backward()
+                optimizer.step()
+    return model

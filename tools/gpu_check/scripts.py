@@ -6,7 +6,7 @@ import os
 import socket
 import statistics
 
-from tools.run_examples import LLM, Example
+from tools.run_examples import LLM, Example, has_rpc
 
 from .machine import ROOT, SERIES, Failed, Machine, NotRun, require
 
@@ -19,6 +19,8 @@ def batch_size(machine: Machine) -> list[object]:
 
 
 def run_example(example: Example, machine: Machine) -> str:
+    if example.rpc and not has_rpc():
+        raise NotRun("this PyTorch has no RPC")
     script, name = ROOT / example.folder / example.script, example.script.removesuffix(".py")
     out = machine.directory / example.folder / "runs" / name
     words: list[object] = [out.parents[1] / w if w.startswith("runs/") else w for w in example.words()]
@@ -56,7 +58,10 @@ def run_example(example: Example, machine: Machine) -> str:
     else:
         with_a_server = 1 + min(2, machine.devices)
         counts = {"rnn_rpc": 2, "ddp_rpc": with_a_server, "parameter_server": with_a_server}
-        job = machine.torchrun(counts.get(example.folder, machine.devices), script, *words)
+        every_device = (
+            min(2, machine.devices) if name == "local_sgd" else machine.devices
+        )  # The sample is small.
+        job = machine.torchrun(counts[example.folder] if example.rpc else every_device, script, *words)
 
     printed = job.succeeds()
     require(not example.distributed or f"{machine.kind}:0" in printed, f"it did not run on {machine.kind}:0")

@@ -1,15 +1,18 @@
-"""Two test hosts: network namespaces joined by a cable, each with its own address and directory."""
+"""Two hosts for tests and benchmarks: network namespaces joined by a cable. They need root and iproute2."""
 
 import contextlib
 import subprocess
 import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import pytest
+
+class NoNamespaces(Exception):
+    pass
 
 
-def ip(*words):
+def ip(*words: str) -> None:
     subprocess.run(["ip", *words], check=True, capture_output=True, timeout=30)
 
 
@@ -19,17 +22,22 @@ class Host:
     address: str
     directory: Path
 
-    def unplug(self):
+    def unplug(self) -> None:
         ip("-n", self.name, "link", "set", "eth0", "down")
+
+    def limit(self, rate: str) -> None:
+        """What it sends, to a rate such as 100mbit."""
+        bucket = ["tbf", "rate", rate, "burst", "32kb", "latency", "400ms"]
+        ip("netns", "exec", self.name, "tc", "qdisc", "add", "dev", "eth0", "root", *bucket)
 
 
 @contextlib.contextmanager
-def namespace():
+def namespace() -> Iterator[str]:
     name = f"examples-{uuid.uuid4().hex[:8]}"
     try:
         ip("netns", "add", name)
     except (OSError, subprocess.CalledProcessError) as error:
-        pytest.skip(f"network namespaces need root and iproute2: {error}")
+        raise NoNamespaces(f"network namespaces need root and iproute2: {error}") from error
     try:
         ip("-n", name, "link", "set", "lo", "up")
         yield name
@@ -38,7 +46,7 @@ def namespace():
 
 
 @contextlib.contextmanager
-def two_hosts(directory):
+def two_hosts(directory: Path) -> Iterator[list[Host]]:
     with namespace() as first, namespace() as second:
         hosts = [Host(first, "192.0.2.1", directory / "host0"), Host(second, "192.0.2.2", directory / "host1")]
         ip("-n", first, "link", "add", "eth0", "type", "veth", "peer", "name", "eth0", "netns", second)

@@ -1,0 +1,168 @@
+"""main.py without RPC. Every rank trains, and holds a shard of the table: see sharded_model.py.
+
+torchrun --standalone --nproc-per-node 2 all_to_all.py
+"""
+
+from argparse import Namespace
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.optim import Optimizer
+
+from features import UNSEEN, Split
+from hybrid_model import classify
+from node_data import load_once_a_node
+from recipe import OPTIMIZERS, add_arguments
+from sharded_model import ShardedModel
+from support import process
+from support.cli import Parser, one_line_errors, torchrun_layout
+from support.devices import announce, local_device
+from support.files import map_tensors
+from support.joined_rows import join_rows
+from support.limits import require_memory
+from support.printing import Percent
+from support.progress import Progress, seed_from
+from support.rendezvous import restart_safe_store
+from support.resuming import Snapshots, throwaway_step
+from support.run_directory import RunDirectory
+from support.shuffle import shuffled_batches
+from support.step_log import StepLog
+
+
+def ddp_setup(device: torch.device, timeout: timedelta) -> None:
+    process.exit_with_launcher()
+    process.set_backend_environment()
+    process.tune_process_for_cpu(device)
+    # The device comes first: a group that is made before it would put every process on device 0.
+    if device.type != "cpu":
+        torch.accelerator.set_device_index(device.index)  # The index is the local rank.
+    backend = dist.get_default_backend_for_device(device)
+    # Not the default env://, whose store still lists the dead workers after a restart.
+    store, rank, world_size = restart_safe_store(timeout, device.type)
+    bound = None if device.type == "cpu" else device  # Or the backend guesses the group's device.
+    dist.init_process_group(
+        backend, store=store, rank=rank, world_size=world_size, timeout=timeout, device_id=bound
+    )
+
+
+def train(
+    model: ShardedModel, head: DDP, optimizer: Optimizer, data: Split, progress: Progress, args: Namespace
+) -> None:
+    """Train for one epoch."""
+    rank, world_size, device = dist.get_rank(), dist.get_world_size(), model.table.weight.device
+    batches = shuffled_batches(len(data), args.batch_size * world_size, args.seed, progress.epoch)
+    seed_from(device, args.seed, progress.epoch, rank)
+    log = StepLog(progress, len(batches), args.epochs, args)
+
+    model.train()
+    for samples in batches[:, rank::world_size]:
+        ids, offsets, labels = data.batch(samples)
+        loss = F.cross_entropy(
+            classify(head, model.look_up(ids, offsets), offsets.to(device)), labels.to(device)
+        )
+        optimizer.zero_grad()
+        loss.backward()  # DDP averages the head's gradients, and the table's go to their owners.
+        optimizer.step()
+        progress.advance(batches.shape[1])
+        log.add(loss.detach() * len(labels), optimizer, len(labels))
+    dist.all_reduce(loss_sum := torch.tensor(log.take_loss()).to(device))
+    progress.add_loss(loss_sum.item())
+    progress.trained = True
+
+
+@torch.no_grad()
+def evaluate(model: ShardedModel, data: Split) -> dict[str, float]:
+    """Score every held-out row once. A label that training never saw is wrong, and adds no loss."""
+    rank, world_size, device = dist.get_rank(), dist.get_world_size(), model.table.weight.device
+    loss_sum, counts = torch.zeros((), device=device), torch.zeros(2, dtype=torch.int64, device=device)
+    # Every look-up is a collective, so the shares are filled up to one length with a row that is not scored.
+    share = torch.arange(-(-len(data) // world_size)) * world_size + rank
+    model.eval()
+    for samples in share.split(256):
+        ids, offsets, labels = data.batch(samples.clamp(max=len(data) - 1))
+        real = int((samples < len(data)).sum())
+        logits = classify(model.head, model.look_up(ids, offsets), offsets.to(device))[:real]
+        loss_sum += F.cross_entropy(
+            logits, labels := labels[:real].to(device), ignore_index=UNSEEN, reduction="sum"
+        )
+        counts[0] += (logits.argmax(dim=1) == labels).sum()
+        counts[1] += real
+    dist.all_reduce(loss_sum)
+    dist.all_reduce(counts)
+    correct, seen = counts.tolist()
+    return {"test_loss": loss_sum.item() / seen, "test_accuracy": Percent(correct / seen), "test_count": seen}
+
+
+def own_state(model: ShardedModel, optimizer: Optimizer) -> dict[str, Any]:
+    """By parameter name, as main.py has it, so that each resumes from the other's snapshot."""
+    moments = {name: dict(optimizer.state[weight]) for name, weight in model.named_parameters()}
+    return {"MODEL_STATE": model.state_dict(), "OPTIMIZER_STATE": moments}
+
+
+def whole_state(model: ShardedModel, optimizer: Optimizer, args: Namespace) -> dict[str, Any]:
+    """On rank 0, with the table's shards joined."""
+    state = own_state(model, optimizer)
+    for part in state.values():
+        part["table.weight"] = map_tensors(
+            lambda rows: join_rows(rows, args.out, args.timeout) if rows.dim() else rows, part["table.weight"]
+        )
+    return state
+
+
+@one_line_errors
+def main(args: Namespace) -> None:
+    local_rank, local_world_size = torchrun_layout()
+    device = local_device(args.device, local_rank, local_world_size)
+    ddp_setup(device, timedelta(seconds=args.timeout))
+    announce(device, args.batch_size * dist.get_world_size())
+    torch.sparse.check_sparse_tensor_invariants.disable()  # As by default. Saying so avoids a warning.
+    shard_bytes = 4 * args.table_rows * args.embedding_dim / dist.get_world_size()
+    here = local_world_size * (2 if args.optimizer == "adagrad" else 1) if device.type == "cpu" else 1
+    require_memory(
+        here * shard_bytes, "this node's part of the table", "Lower --table_rows or --embedding_dim."
+    )
+
+    (train_data, test_data), facts = load_once_a_node(args)
+    out = RunDirectory(args, facts, writer=dist.get_rank() == 0, resumes=True)
+    snapshots = Snapshots(out)
+    snapshots.require_one_job()
+    model = ShardedModel(len(facts["classes"]), args).to(device)
+    head = DDP(model.head, device_ids=None if device.type == "cpu" else [device.index])  # Not the table.
+    with throwaway_step(head):
+        head(torch.zeros(1, args.embedding_dim, device=device)).sum().backward()
+    optimizer = OPTIMIZERS[args.optimizer](model.parameters(), lr=args.lr)
+
+    progress = Progress()
+    if snapshot := snapshots.load_part(("table.", model.rows, "head."), into=own_state(model, optimizer)):
+        model.load_state_dict(snapshot["MODEL_STATE"])
+        moments = {i: snapshot["OPTIMIZER_STATE"][name] for i, (name, _) in enumerate(model.named_parameters())}
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
+        progress = snapshots.resume(snapshot, args.epochs)
+
+    state = None
+    while progress.epochs_run < args.epochs:
+        if not progress.trained:
+            train(model, head, optimizer, train_data, progress, args)
+        state = whole_state(model, optimizer, args)
+        snapshots.save(progress.state_dict() | state)  # So that a failed evaluation costs no training.
+        progress.finish_epoch(**evaluate(model, test_data))
+        out.log_epoch(progress)
+        snapshots.save(progress.state_dict() | state)
+    out.save_checkpoint((state or whole_state(model, optimizer, args))["MODEL_STATE"])
+
+    dist.barrier()  # No rank leaves while another may still need its connections.
+    dist.destroy_process_group()
+
+
+def arguments() -> Parser:
+    parser = Parser(__doc__)
+    add_arguments(parser)
+    return parser
+
+
+if __name__ == "__main__":
+    main(arguments().parse())
