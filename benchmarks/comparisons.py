@@ -93,7 +93,7 @@ class Plan:
         return Comparison("`all_to_all.py`", runs, {"main.py": 1.8})
 
     def slow_link(self) -> Comparison:
-        runs = {}
+        runs: dict[str, Run] = {}
         for model in ("cnn", "mlp"):
             flags = ["--data", self.inputs.images(all_tests=True), "--model", model, "--schedule", "onecycle"]
             ours = Run("parameter_server", "local_sgd.py", 1, ["--epochs", 2, *flags], 64)

@@ -24,6 +24,8 @@ from values import Ambiguous, Spelling, is_missing
 WORD = re.compile(r"[^\s!-/:-@\[-`{-~]+")
 STRAIGHT_QUOTES = str.maketrans("‘’“”", "''\"\"")
 REPEATS_A_SPREAD = 16
+# A feature learns as fast as it is repeated. Beside numbers, one that stood once would be drowned out.
+REPEATS_OF_A_CATEGORY = 8
 
 
 def hashed(column: str, kind: str, value: str) -> int:
@@ -75,7 +77,9 @@ def measure_features(column: str, kind: dict[str, Any], cell: str, spelling: Spe
         parts |= {f"of {bins}": narrowest * bins // BINS for bins in (2, 4, 8, 16)}
         if value in kind["common"]:
             parts["common"] = kind["common"].index(value)
-    features.extend(hashed(column, part, str(which)) for part, which in parts.items())
+    for part, which in parts.items():
+        times = REPEATS_OF_A_CATEGORY if part in ("missing", "month", "weekday") else 1
+        features.extend([hashed(column, part, str(which))] * times)
     return features, "unit" in parts
 
 
@@ -96,6 +100,7 @@ class Bags:
 
         self.file = file or io.BytesIO()
         places, starts = {name: table.place(name) for name in columns}, array("q", [self.file.tell() // 4])
+        repeats = 1 if all(isinstance(kind, str) for kind in columns.values()) else REPEATS_OF_A_CATEGORY
         odd: Counter[str] = Counter()
         examples: dict[str, str] = {}
         for row in table.rows:
@@ -108,7 +113,7 @@ class Bags:
                     )
                 except Ambiguous as error:
                     raise BadRow(table.path, row.line, str(error)) from error
-                hashes += more
+                hashes += more * repeats if kind == "category" else more
                 if is_odd:
                     odd[name] += 1
                     examples.setdefault(name, f"{cell[:40]!r} in line {row.line}")

@@ -8,12 +8,14 @@ SIGTERM, SIGINT or SIGUSR1 makes it save, and exit with status 75. The same comm
 from argparse import Namespace
 from collections.abc import Callable, Iterable
 from datetime import timedelta
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 
 import recipe
 from llama import Config, Llama
@@ -74,7 +76,8 @@ def train_step(
         # FSDP averages over ranks, and they hold unequal numbers of tokens. This makes it the mean over tokens.
         (loss * (batch.shares / batch.tokens)).backward()
         total += loss.detach()
-    norm = nn.utils.get_total_norm([weight.grad for weight in model.parameters()]).full_tensor()
+    grads: Any = [weight.grad for weight in model.parameters()]
+    norm = cast(DTensor, nn.utils.get_total_norm(grads)).full_tensor()  # Over all the shards.
     if args.clip:
         nn.utils.clip_grads_with_norm_(model.parameters(), args.clip, norm)
     optimizer.step()

@@ -7,6 +7,7 @@ SIGTERM, SIGINT or SIGUSR1 makes it save, and exit with status 75. The same comm
 
 from argparse import Namespace
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -41,7 +42,8 @@ def train_step(
             loss = model(inputs, targets)
         (loss / batch.tokens).backward()  # The mean over the step's tokens, however it is split.
         total += loss.detach()
-    norm = nn.utils.get_total_norm([weight.grad for weight in model.parameters()])
+    grads: Any = [weight.grad for weight in model.parameters()]
+    norm = nn.utils.get_total_norm(grads)
     if args.clip:
         nn.utils.clip_grads_with_norm_(model.parameters(), args.clip, norm)
     optimizer.step()

@@ -143,6 +143,16 @@ def test_measurements_and_dates_are_learned_and_each_node_reads_once(launch, tmp
     assert [row[1] for row in csv.reader(sheet)] == [label.replace("=", "'=") for label in plain]
 
 
+def test_a_category_counts_beside_numbers_in_a_small_table(launch, tmp_path):
+    chance, lines = random.Random(0), ["a,b,c,d,e,kind,label"]
+    for _ in range(400):
+        numbers, kind = [chance.gauss(0, 1) for _ in range(5)], chance.choice("xy")
+        lines.append(",".join(map(str, [*numbers, kind, numbers[0] + 4 * (kind == "x") > 2])))
+    (tmp_path / "t.csv").write_text("\n".join(lines))
+    launch.torchrun(3, HYBRID, "--data", "t.csv", "--out", "out").succeeds()
+    assert metrics(tmp_path / "out")[-1]["test_accuracy"] > 0.9
+
+
 def test_an_image_is_one_line_whatever_its_class_is_called(launch, small, tmp_path):
     launch.python(SERIES / "single_gpu.py", 1, "--data", small, "--model", "mlp", "--out", "out").succeeds()
     run = json.loads((path := tmp_path / "out/run.json").read_text())

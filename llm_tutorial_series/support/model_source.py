@@ -122,7 +122,7 @@ def list_weights(directory: Path, shape: dict[str, Any]) -> dict[str, Path]:
         names = set(read_json(directory / INDEX).get("weight_map", {}).values())
     else:
         raise UsageError(f"{directory} has no model.safetensors. Save the weights so, or train --from_scratch.")
-    files = {}
+    files: dict[str, Path] = {}
     for path in (directory / name for name in sorted(names)):
         with opened(path) as file:
             files |= dict.fromkeys(file.keys(), path)

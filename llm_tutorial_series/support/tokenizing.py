@@ -72,7 +72,9 @@ class Pretrained(Bytes):
         stops = optional("generation_config.json").get("eos_token_id", config.get("eos_token_id"))
         word = optional("tokenizer_config.json").get("eos_token") or ""
         named = self.inner.token_to_id(word["content"] if isinstance(word, dict) else word)
-        ends = [n for n in (named, *(stops if isinstance(stops, list) else [stops])) if n in range(self.size)]
+        ends: list[Any] = [
+            n for n in (named, *(stops if isinstance(stops, list) else [stops])) if n in range(self.size)
+        ]
         if not ends:
             raise UsageError(f"{directory} names no token that ends a text. Set eos_token_id in config.json.")
         self.end, self.stops = ends[0], set(ends)
