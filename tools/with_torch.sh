@@ -17,4 +17,4 @@ wanted=torch
 PYTHON=$root/.venv-$1/bin/python
 "$PYTHON" -c 'import torch; print("== torch", torch.__version__)'
 ./run_distributed_examples.sh --no-warnings
-"$PYTHON" -m pytest -m quick
+"$PYTHON" -m pytest -n 3 --dist worksteal -m quick

@@ -31,7 +31,7 @@ def load(tmp_path, content, **flags):
 def in_one_process(out):
     args = Namespace(**json.loads((out / "run.json").read_text())["settings"])
     global_batch = args.batch_size * getattr(args, "trainers", metrics(out)[0]["world_size"])
-    args.data = Path(args.data)
+    args.data, args.test_data = Path(args.data), args.test_data and Path(args.test_data)
     (train, _), facts = load_splits(args)
     model = LocalModel(len(facts["classes"]), args)
     optimizer = {"sgd": torch.optim.SGD, "adagrad": torch.optim.Adagrad}[args.optimizer](
