@@ -1,7 +1,7 @@
 """What is measured beside what. Only runs of the same comparison are compared."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from inputs import Inputs
@@ -16,11 +16,11 @@ PATIENT = ["--timeout", 3600]  # A job's wait for its peers goes on while it is 
 
 @dataclass
 class Comparison:
-    """The first run is ours. `targets` gives the speed, as a multiple of another run's, that it aims for."""
+    """The first run is ours. With `ratios`, its speed is reported as a multiple of each other run's."""
 
     title: str
     runs: dict[str, Run]
-    targets: Mapping[str, float | None] = field(default_factory=dict)
+    ratios: bool = False
     most_rounds: int | None = None
     measure: Callable[[dict[str, Run], int], Findings] = in_turns
 
@@ -53,7 +53,7 @@ class Plan:
         arguments = ["--data", self.inputs.text(share), "--epochs", epochs, "--device", self.device, *more]
         return Run("rnn_rpc", script, processes, arguments + PATIENT, 16 * 20)
 
-    def frameworks(self, model: str, usual: float, tuned: float, **more: float) -> Comparison:
+    def frameworks(self, model: str) -> Comparison:
         runs = {
             "lesson 3": self.series(LESSON_3, model, 1),
             "usual recipe": self.series("peers/usual.py", model, 1),
@@ -62,8 +62,7 @@ class Plan:
             "tuned Lightning": self.series("peers/with_lightning.py", model, 1, "--tuned"),
             "limit": self.series("peers/limit.py", model, 1),
         }
-        targets = {"usual recipe": usual, "Accelerate": usual, "Lightning": usual, "tuned Lightning": tuned}
-        return Comparison(f"Lesson 3, `{model}`", runs, targets | more, most_rounds=3)
+        return Comparison(f"Lesson 3, `{model}`", runs, ratios=True, most_rounds=3)
 
     def own_dataset(self, kind: str, share: float, *more: Any) -> Comparison:
         by_hand: tuple[Any, ...] = ("peers/usual.py", "mlp", share, "--tuned", *more)
@@ -72,25 +71,25 @@ class Plan:
             "hand-written loop": self.series(*by_hand),
             "the same with our CPU settings": self.series(*by_hand, "--cpu_settings"),
         }
-        return Comparison(f"Lesson 3, `mlp`, {kind}", runs, {"hand-written loop": 0.97})
+        return Comparison(f"Lesson 3, `mlp`, {kind}", runs, ratios=True)
 
     def lesson4(self, model: str, share: float) -> Comparison:
         runs = {
             "lesson 4": self.series(LESSON_4, model, share),
             "lesson 3": self.series(LESSON_3, model, share),
         }
-        return Comparison(f"Lesson 4, `{model}`", runs, {"lesson 3": 0.95})
+        return Comparison(f"Lesson 4, `{model}`", runs, ratios=True)
 
     def ddp_rpc(self) -> Comparison:
         runs = {
             "sparse": self.table("main.py", 0.5),
             "dense gradients": self.table("peers/dense_table.py", 0.5),
         }
-        return Comparison("`ddp_rpc`", runs, {"dense gradients": 3})
+        return Comparison("`ddp_rpc`", runs, ratios=True)
 
     def all_to_all(self) -> Comparison:
         runs = {script: self.table(script, 1) for script in ("all_to_all.py", "main.py")}
-        return Comparison("`all_to_all.py`", runs, {"main.py": 1.8})
+        return Comparison("`all_to_all.py`", runs, ratios=True)
 
     def slow_link(self) -> Comparison:
         runs: dict[str, Run] = {}
@@ -109,32 +108,32 @@ class Plan:
             "hosted model": self.server("peers/hosted_per_sample.py", model, share, trainers=2, averaged=1),
             "DDP": self.series(LESSON_3, model, share),
         }
-        return Comparison(f"`batch_update_server.py`, `{model}`", runs, {"hosted model": 3, "DDP": None})
+        return Comparison(f"`batch_update_server.py`, `{model}`", runs, ratios=True)
 
     def slow_trainer(self) -> Comparison:
         runs = {
             mode: self.server("peers/slow_trainer.py", "mlp", 0.2, 3, averaged, "--mode", mode)
             for mode, averaged in (("async", 1), ("sync", 3))
         }
-        return Comparison("Async, with a slow trainer", runs, {"sync": 1})
+        return Comparison("Async, with a slow trainer", runs, ratios=True)
 
     def rnn_rpc(self) -> Comparison:
         # The sample twice over has no word that occurs only once, so all its words are in the vocabulary.
         runs = {"split": self.text("main.py", 2, 2), "one process": self.text("peers/rnn_alone.py", 1, 2)}
-        return Comparison("`rnn_rpc`", runs, {"one process": None}, most_rounds=3)
+        return Comparison("`rnn_rpc`", runs, ratios=True, most_rounds=3)
 
     def sparse_hook(self) -> Comparison:
         rows, steps = round(1e6 * self.inputs.scale), round(50 * self.inputs.scale)
         arguments = ["--table_rows", rows, "--steps", steps, "--device", self.device]
         runs = {"hook": Run("parameter_server", "sparse_rpc_benchmark.py", 3, arguments)}
-        return Comparison("Sparse-gradient hook", runs, {"ddp": 25, "ddp_sparse": None}, 3, one_by_one)
+        return Comparison("Sparse-gradient hook", runs, ratios=True, most_rounds=3, measure=one_by_one)
 
     def two_ranks(self, model: str, share: float) -> Comparison:
         runs = {
             name: Plan(self.inputs, self.device, ranks).series(LESSON_3, model, share)
             for name, ranks in (("2 ranks", 2), ("1 rank", 1))
         }
-        return Comparison(f"2 ranks, `{model}`", runs)
+        return Comparison(f"2 ranks, `{model}`", runs, ratios=True)
 
     def snapshots(self) -> Comparison:
         runs = {
@@ -215,7 +214,7 @@ class Plan:
             name: Run("llm_tutorial_series", script, 2, words + more, 8 * length, steps)
             for name, (script, *more) in scripts.items()
         }
-        return Comparison("Llama, `fsdp.py`", runs, {"bare FSDP2 loop": 0.97, "transformers": 1.15})
+        return Comparison("Llama, `fsdp.py`", runs, ratios=True)
 
     def save_pause(self) -> Comparison:
         words = ["--model", "100m", "--steps", 24, "--eval_every", 24, "--save_every_steps", 4]
@@ -225,8 +224,8 @@ class Plan:
 
 
 COMPARISONS: dict[str, Callable[[Plan], Comparison]] = {
-    "mlp": lambda plan: plan.frameworks("mlp", usual=5, tuned=1.3),
-    "cnn": lambda plan: plan.frameworks("cnn", usual=2.5, tuned=1.15, limit=0.9),
+    "mlp": lambda plan: plan.frameworks("mlp"),
+    "cnn": lambda plan: plan.frameworks("cnn"),
     "light_dataset": lambda plan: plan.own_dataset("a light Dataset", 1, "--light"),
     "usual_dataset": lambda plan: plan.own_dataset("torchvision's Dataset", 0.3),
     "lesson4_mlp": lambda plan: plan.lesson4("mlp", 1),

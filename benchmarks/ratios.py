@@ -10,7 +10,6 @@ class Ratio(NamedTuple):
     work: str
     against: str
     rounds: list[float]  # Our speed over theirs, within each round.
-    target: float | None
 
 
 def median(rounds: list[dict[str, Any]], name: str) -> float:
@@ -25,14 +24,12 @@ def ratios(results: dict[str, Any]) -> list[Ratio]:
     found = []
     for key, comparison in results["comparisons"].items():
         (_, ours), *others = comparison["runs"].items()
-        title, targets = comparison["title"], comparison["targets"]
+        title = comparison["title"]
         if key == "sparse_hook":  # One launch times all its trainers.
             for name, label in BASELINES.items():
                 steps = [run["trainers"] for run in ours if name in run["trainers"]]
                 rounds = [step[name]["step_ms"] / step[HOOK]["step_ms"] for step in steps]
-                found += [Ratio(title, label, rounds, targets[name])] if rounds else []
-        elif targets or key.startswith("two_ranks"):
-            found += [
-                Ratio(title, name, speed_over(ours, theirs), targets.get(name)) for name, theirs in others
-            ]
+                found += [Ratio(title, label, rounds)] if rounds else []
+        elif comparison["ratios"]:
+            found += [Ratio(title, name, speed_over(ours, theirs)) for name, theirs in others]
     return found

@@ -36,7 +36,7 @@ def hardware(device: str) -> str:
 def compare(comparison: Comparison, rounds: int) -> dict[str, Any]:
     print(f"{comparison.title}: {', '.join(comparison.runs)}", flush=True)
     found = comparison.measure(comparison.runs, min(rounds, comparison.most_rounds or rounds))
-    return {"title": comparison.title, "targets": comparison.targets, "runs": found}
+    return {"title": comparison.title, "ratios": comparison.ratios, "runs": found}
 
 
 def arguments() -> argparse.Namespace:

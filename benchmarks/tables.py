@@ -1,6 +1,5 @@
 """The results as the Markdown of docs/performance.md."""
 
-import math
 import re
 import statistics
 from collections.abc import Iterable
@@ -10,7 +9,6 @@ from typing import Any
 from ratios import BASELINES, HOOK, median, ratios, speed_over
 
 Runs = dict[str, list[dict[str, Any]]]
-LINK_BYTES_PER_S, HOP_SECONDS = 25e9 / 8, 25e-6
 
 
 def table(header: str, rows: Iterable[Iterable[Any]]) -> str:
@@ -28,20 +26,15 @@ def spread(values: list[float], digits: int = 2) -> str:
 
 
 def ratio_table(results: dict[str, Any]) -> str:
-    rows = []
-    for work, against, rounds, target in ratios(results):
-        verdict = (
-            f"{target:g}, {'met' if statistics.median(rounds) >= target else '**missed**'}" if target else ""
-        )
-        rows.append([work, against, spread(rounds), len(rounds), verdict])
-    return table("Work | Against | Our speed, as a multiple | Rounds | Target", rows)
+    rows = ([work, against, spread(rounds), len(rounds)] for work, against, rounds in ratios(results))
+    return table("Work | Against | Our speed, as a multiple | Rounds", rows)
 
 
 def run_table(results: dict[str, Any]) -> str:
     rows = []
     for comparison in results["comparisons"].values():
         for name, rounds in comparison["runs"].items():
-            if comparison["targets"] and "samples_per_s" in rounds[0]:
+            if comparison["ratios"] and "samples_per_s" in rounds[0]:
                 speed = spread([found["samples_per_s"] for found in rounds], 0)
                 costs = f"{median(rounds, 'start_up_s'):.1f}", f"{median(rounds, 'peak_mb'):,.0f}"
                 rows.append([comparison["title"], name, speed, f"{median(rounds, 'train_loss'):.2f}", *costs])
@@ -122,27 +115,12 @@ def slow_link(runs: Runs) -> str:
     return table("Model | DDP | `local_sgd.py --sync_every 20` | Times sooner", rows)
 
 
-def projection(runs: Runs) -> str:
-    compute, size = median(runs["limit"], "step_ms") / 1000, median(runs["lesson 3"], "checkpoint_bytes")
-
-    def efficiency(devices: int, seconds: float) -> str:
-        talk = 2 * (devices - 1) / devices * size / LINK_BYTES_PER_S + 2 * math.log2(devices) * HOP_SECONDS
-        return f"{seconds / (seconds + talk):.0%}"
-
-    speeds = {"As measured": 1, "10 times as fast": 10, "100 times as fast": 100}
-    rows = [[name, *(efficiency(n, compute / times) for n in (8, 64, 512))] for name, times in speeds.items()]
-    return (
-        f"Measured for the `cnn`: C = {1000 * compute:.1f} ms and G = {size / 1e6:.2f} MB. "
-        f"Assumed: B = {8 * LINK_BYTES_PER_S / 1e9:g} Gbit/s and L = {1e6 * HOP_SECONDS:g} µs.\n\n"
-    ) + table("Projected efficiency, with each device | 8 devices | 64 | 512", rows)
-
-
 def tables(results: dict[str, Any]) -> dict[str, str]:
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
     sections = {"machine": f"Measured on {results['hardware']}, with {versions}."}
     sections |= {"ratios": ratio_table(results), "runs": run_table(results)}
-    for write in (sparse_hook, snapshots, options, to_90, tenfold, memory, save_pause, slow_link, projection):
-        if comparison := results["comparisons"].get("cnn" if write is projection else write.__name__):
+    for write in (sparse_hook, snapshots, options, to_90, tenfold, memory, save_pause, slow_link):
+        if comparison := results["comparisons"].get(write.__name__):
             sections[write.__name__] = write(comparison["runs"])
     return sections
 

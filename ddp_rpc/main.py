@@ -200,7 +200,7 @@ def arguments() -> Parser:
     parser = Parser(__doc__)
     add_arguments(parser)
     parser.add_argument("--servers", type=count, default=1, help="processes that share the table")
-    parser.add_argument("--trainers", type=count, default=2, help="to start, without torchrun")
+    parser.add_argument("--trainers", type=count, default=2, help="trainers to start, without torchrun")
     parser.may_change("servers", "trainers")
     return parser
 

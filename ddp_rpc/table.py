@@ -25,9 +25,9 @@ def one_character(text: str) -> str:
 
 def add_format_arguments(parser: Parser) -> None:
     parser.add_argument("--no_header", action="store_true", help="the columns are called 1, 2, 3...")
-    parser.add_argument("--delimiter", type=one_character, help="(default: whichever of , ; | and tab fits)")
-    parser.add_argument("--quotes", choices=["auto", "csv", "none"], default="auto", help="none: they are text")
-    parser.add_argument("--encoding", help="without a byte-order mark (default: UTF-8, else Windows-1252)")
+    parser.add_argument("--delimiter", type=one_character, help="between cells (default: , ; | or tab)")
+    parser.add_argument("--quotes", choices=["auto", "csv", "none"], default="auto", help="none keeps quotes")
+    parser.add_argument("--encoding", help="text encoding (default: UTF-8, else Windows-1252)")
     parser.add_argument("--decimal", choices=".,", help="mark before a number's fraction (default: as shown)")
     parser.add_argument("--date_format", action="append", help="for dates that are not ISO: %%d/%%m/%%Y, say")
 

@@ -135,7 +135,7 @@ def arguments() -> Parser:
     parser.add_argument("total_epochs", nargs="?", type=count, default=5, help="epochs to train in all")
     parser.add_argument("save_every", nargs="?", type=count, default=1, help="epochs between saves")
     parser.add_argument("--world_size", type=count, help="processes (default: one a device, or 2 on the CPU)")
-    parser.add_argument("--find_unused_parameters", action="store_true", help="if a step may skip some")
+    parser.add_argument("--find_unused_parameters", action="store_true", help="allow unused weights in a step")
     parser.add_run()
     parser.add_workers()
     parser.add_timeout()

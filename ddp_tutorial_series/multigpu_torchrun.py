@@ -151,7 +151,7 @@ def arguments() -> Parser:
     parser = Parser(__doc__)
     parser.add_argument("total_epochs", nargs="?", type=count, default=5, help="epochs to train in all")
     parser.add_argument("save_every", nargs="?", type=count, default=1, help="epochs between saves")
-    parser.add_argument("--find_unused_parameters", action="store_true", help="if a step may skip some")
+    parser.add_argument("--find_unused_parameters", action="store_true", help="allow unused weights in a step")
     parser.may_change("total_epochs", "save_every", "find_unused_parameters")
     parser.add_run()
     parser.add_resuming()

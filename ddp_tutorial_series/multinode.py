@@ -182,7 +182,7 @@ def arguments() -> Parser:
     parser = Parser(__doc__)
     parser.add_argument("total_epochs", nargs="?", type=count, default=5, help="epochs to train in all")
     parser.add_argument("save_every", nargs="?", type=count, default=1, help="epochs between saves")
-    parser.add_argument("--find_unused_parameters", action="store_true", help="if a step may skip some")
+    parser.add_argument("--find_unused_parameters", action="store_true", help="allow unused weights in a step")
     parser.add_argument("--save_every_steps", type=count, help="also save in mid-epoch, this often")
     parser.add_argument("--global_batch_size", type=count, help="samples a step in all; overrides --batch_size")
     parser.may_change("save_every_steps", "global_batch_size")

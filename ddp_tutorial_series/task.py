@@ -27,9 +27,11 @@ from support.progress import one_cycle
 
 def add_arguments(parser: Parser) -> None:
     images.add_data_arguments(parser)  # --data, --image_size and --check_images.
-    parser.add_argument("--model", choices=MODELS, default="cnn", help="network")
+    parser.add_argument("--model", choices=MODELS, default="cnn", help="the network to train")
     parser.add_argument("--dropout", type=fraction, default=0.25, help="share of units to drop")
-    parser.add_argument("--schedule", choices=["constant", "onecycle"], default="constant", help="of the rate")
+    parser.add_argument(
+        "--schedule", choices=["constant", "onecycle"], default="constant", help="how the rate changes"
+    )
     parser.add_optimizer({"adam": 0.002, "sgd": 0.05})
     parser.set_defaults(workers=2)  # For decoding files. With samples that are quick to fetch, 0 is faster.
     # A resume refuses a change in any flag that is not listed here.

@@ -208,7 +208,7 @@ def arguments() -> Parser:
     parser.add_argument("--tp", type=count, default=1, help="ranks that split each layer")
     parser.add_argument("--pp", type=count, default=2, help="stages that split the layers")
     parser.add_argument("--microbatches", type=count, default=4, help="parts of a pass, in the stages at once")
-    parser.add_argument("--pipeline_schedule", choices=SCHEDULES, default="1f1b", help="order of their turns")
+    parser.add_argument("--pipeline_schedule", choices=SCHEDULES, default="1f1b", help="order of the passes")
     parser.may_change("replicas", "tp", "pp", "microbatches", "pipeline_schedule")
     return parser
 

@@ -44,7 +44,7 @@ def add_arguments(parser: Parser) -> None:
     add("--from_scratch", action="store_true", help="take the model's shape and tokenizer, but not its weights")
     add("--data", type=Path, default=SAMPLE_DATA / "sentences.txt", help="plain text, or JSON lines")
     add("--test_data", type=Path, help="held-out file (default: a tenth of --data)")
-    add("--encoding", help="of those files (default: UTF-8)")
+    add("--encoding", help="text encoding of those files (default: UTF-8)")
     add("--cache_dir", type=Path, help="where their tokens are kept (default: OUT/tokens)")
     add("--seq_len", type=up_to(2**20), default=128, help="tokens in a sequence")
     add("--global_batch_size", type=up_to(2**20), default=16, help="sequences in a step, over all ranks")
@@ -57,10 +57,15 @@ def add_arguments(parser: Parser) -> None:
     add("--weight_decay", type=non_negative, default=0.1, help="AdamW's pull on the matrices towards zero")
     add("--clip", type=non_negative, default=1.0, help="largest norm of the gradients; 0 for no limit")
     add("--seed", type=whole, default=0, help="fixes the first weights and the order of the data")
-    add("--precision", choices=DTYPES, default="fp32", help="of the computation; the weights stay float32")
+    add(
+        "--precision",
+        choices=DTYPES,
+        default="fp32",
+        help="number format of the computation; the weights stay float32",
+    )
     add("--checkpoint_activations", action="store_true", help="save memory by running each layer twice")
     add("--compile", action="store_true", help="run each layer through torch.compile")
-    add("--log_every", type=count, default=10, help="steps between lines")
+    add("--log_every", type=count, default=10, help="steps between log lines")
     add("--eval_every", type=count, default=50, help="steps between evaluations")
     add("--save_every_steps", type=count, default=50, help="steps between snapshots")
     add("--plan", type=up_to(2**20), nargs="?", const=0, metavar="RANKS", help="only print each rank's memory")

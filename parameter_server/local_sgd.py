@@ -163,9 +163,11 @@ def main(args: Namespace) -> None:
 def arguments() -> Parser:
     parser = Parser(__doc__)
     parser.add_argument("--epochs", type=count, default=3, help="epochs to train in all")
-    parser.add_argument("--sync_every", type=count, default=20, help="steps between meetings")
+    parser.add_argument("--sync_every", type=count, default=20, help="steps between averages")
     parser.add_argument("--outer_lr", type=positive, default=1.0, help="share of the way to the average to go")
-    parser.add_argument("--outer_momentum", type=fraction, default=0.0, help="Nesterov momentum over meetings")
+    parser.add_argument(
+        "--outer_momentum", type=fraction, default=0.0, help="Nesterov momentum of the outer step"
+    )
     add_image_arguments(parser)
     parser.add_timeout()
     parser.add_resuming()

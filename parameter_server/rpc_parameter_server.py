@@ -183,7 +183,9 @@ def main(args: Namespace) -> None:
 def arguments() -> Parser:
     parser = Parser(__doc__)
     parser.add_argument("--epochs", type=count, default=3, help="epochs to train in all")
-    parser.add_argument("--num_gpus", type=int, choices=[0, 1, 2], help="for the model (default: 1, if any)")
+    parser.add_argument(
+        "--num_gpus", type=int, choices=[0, 1, 2], help="accelerators for the model (default: 1, if any)"
+    )
     add_image_arguments(parser)
     add_by_hand_arguments(parser)
     parser.add_timeout()

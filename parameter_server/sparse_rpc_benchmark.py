@@ -116,23 +116,25 @@ def main(args: Namespace) -> None:
 def arguments() -> Parser:
     parser = Parser(__doc__)
     parser.add_argument(
-        "--trainer", nargs="+", choices=TRAINERS, help="(default: all that the backend can run)"
+        "--trainer", nargs="+", choices=TRAINERS, help="kinds to run (default: all that the backend can)"
     )
     parser.add_argument("--server", choices=SERVERS, default="average", help="how gradients are combined")
     parser.add_argument("--servers", type=count, default=1, help="processes that share the rows")
     parser.add_argument("--device_rpc", action="store_true", help="send CUDA tensors through RPC as they are")
     parser.add_argument("--steps", type=count, default=100, help="steps to measure")
-    parser.add_argument("--warm_up", type=whole, default=10, help="steps before those")
+    parser.add_argument("--warm_up", type=whole, default=10, help="steps to run before measuring")
     parser.add_argument("--tables", type=count, default=1, help="embedding tables")
     parser.add_argument("--table_rows", type=count, default=100_000, help="rows of a table")
     parser.add_argument("--embedding_dim", type=count, default=32, help="numbers in a row")
-    parser.add_argument("--hidden_size", type=count, default=64, help="of the dense layers")
+    parser.add_argument("--hidden_size", type=count, default=64, help="width of the dense layers")
     parser.add_argument("--batch_size", type=count, default=256, help="samples for each trainer")
-    parser.add_argument("--ids", type=count, default=20, help="in a sample, for each table")
+    parser.add_argument("--ids", type=count, default=20, help="ids in a sample, for each table")
     parser.add_argument("--skew", type=non_negative, default=1.1, help="Zipf exponent of the ids; 0 is uniform")
     parser.add_argument("--lr", type=positive, default=0.5, help="learning rate of SGD")
     parser.add_argument("--seed", type=whole, default=0, help="fixes weights and batches")
-    parser.add_argument("--out", type=Path, default="runs/sparse_rpc_benchmark", help="for benchmark.json")
+    parser.add_argument(
+        "--out", type=Path, default="runs/sparse_rpc_benchmark", help="directory for benchmark.json"
+    )
     add_by_hand_arguments(parser)
     parser.uses_memory("table_rows", "embedding_dim", "batch_size")
     parser.add_device()

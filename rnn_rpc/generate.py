@@ -47,7 +47,7 @@ def arguments() -> Parser:
     parser = Parser(__doc__)
     parser.add_argument("run_dir", type=Path, help=RUN_HELP)
     parser.add_argument("--prompt", default="", help="text to continue")
-    parser.add_argument("--words", type=count, default=40, help="how many to add")
+    parser.add_argument("--words", type=count, default=40, help="words to add")
     parser.add_argument("--temperature", type=positive, default=0.8, help="lower is more predictable")
     parser.add_argument("--seed", type=whole, default=0, help="fixes the choices")
     parser.add_device()

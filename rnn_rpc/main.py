@@ -202,12 +202,14 @@ def arguments() -> Parser:
     words, ways = number(int, lambda n: n > 2, "a whole number above 2"), ["auto", "words", "spaces"]
     parser.add_argument("--data", type=Path, default=SAMPLE_DATA / "sentences.txt", help="text to train on")
     parser.add_argument("--test_data", type=Path, help="held-out text (default: a tenth of --data)")
-    parser.add_argument("--encoding", help="of text without a byte-order mark (default: UTF-8)")
+    parser.add_argument("--encoding", help="for text without a byte-order mark (default: UTF-8)")
     parser.add_argument("--tokenize", choices=ways, default="auto", help="spaces leaves split text as it is")
     parser.add_argument("--vocab_size", type=words, default=10_000, help="most words, with <eos> and <unk>")
     parser.add_argument("--epochs", type=count, default=3, help="epochs to train in all")
-    parser.add_argument("--hidden_size", type=up_to(65_536), default=128, help="of the embedding and the LSTM")
-    parser.add_argument("--layers", type=up_to(1000), default=1, help="of the LSTM")
+    parser.add_argument(
+        "--hidden_size", type=up_to(65_536), default=128, help="width of the embedding and the LSTM"
+    )
+    parser.add_argument("--layers", type=up_to(1000), default=1, help="layers of the LSTM")
     parser.add_argument("--bptt", type=count, default=20, help="words that gradients flow back through")
     parser.add_argument("--clip", type=positive, default=0.5, help="largest norm of the gradients")
     parser.add_training(batch_size=16, dropout=0.3, rates={"adam": 0.005, "sgd": 5.0})

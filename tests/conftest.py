@@ -59,6 +59,13 @@ def llama_job(tmp_path_factory):
     return lambda tied=True: ["--model", models[tied], *words]
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"launch", "launch_once", "clone"} & set(item.fixturenames) and not item.get_closest_marker("quick"):
+            item.add_marker("thorough")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     report = yield

@@ -1,6 +1,7 @@
 """The `distributed-examples` command, from each kind of install, outside the checkout and with no network."""
 
 import os
+import re
 import shutil
 import site
 import subprocess
@@ -61,7 +62,7 @@ def test_the_wheel_adds_one_top_level_name(wheel):
 
 
 @pytest.mark.parametrize("kind", ["wheel", "git", "editable"])
-def test_list_copy_and_run(kind, clone, wheel, small, small_text, launch, tmp_path):
+def test_list_copy_and_run(kind, clone, wheel, small, small_text, small_table, launch, tmp_path):
     source = {"wheel": [wheel], "git": [f"git+{clone.as_uri()}"], "editable": ["--editable", clone]}[kind]
     command = install(tmp_path / "environment", *source)
     no_torch = {"patch": {"code": "import sys; sys.modules['torch'] = None"}}
@@ -91,6 +92,13 @@ def test_list_copy_and_run(kind, clone, wheel, small, small_text, launch, tmp_pa
     if kind != "editable":
         launch.command(command, "run", "ddp_tutorial_series", 2, 1, "--data", small).succeeds()
         launch.command(command, "run", "rnn_rpc", "--data", small_text, "--epochs", 1).succeeds()
+        for words in (
+            ["llm_tutorial_series", "--data", small_text, "--steps", 1],
+            ["ddp_rpc", "all_to_all.py", "--data", small_table, "--epochs", 1],
+            ["parameter_server", "local_sgd.py", "--data", small, "--epochs", 1],
+            ["launcher_example", "--megabytes", 1],
+        ):
+            assert re.search("train loss|bandwidth", launch.command(command, "run", *words).succeeds().stdout)
         assert [metrics(tmp_path / "runs" / out)[0]["world_size"] for out in ("multigpu_torchrun", "main")] == [
             2,
             2,

@@ -11,6 +11,7 @@ QUICK = ["--megabytes", 1]
 
 
 @pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.quick
 def test_cpu_layouts_share_out_the_cores(processes, launch):
     report = json.loads(launch.torchrun(processes, LAUNCHER, *QUICK, "--json").succeeds().stdout)
     assert report["ok"] and list(report["checks"].values()) == [True] * 4

@@ -48,6 +48,7 @@ def test_the_main_job_learns_and_writes_its_results(default_run):
     assert json.loads((out / "run.json").read_text())["classes"][9] == "Ankle boot"
 
 
+@pytest.mark.quick
 def test_predict_takes_a_directory_and_gives_probabilities(default_run, launch, tmp_path):
     predict = [
         SERIES / "predict.py",
@@ -107,6 +108,7 @@ def test_each_epoch_is_a_new_order_that_drops_only_its_tail():
     assert shuffled_batches(103, 10, 0, 1, start=30).equal(first[3:])
 
 
+@pytest.mark.quick
 def test_copied_alone_two_runs_share_a_host_and_stay_on_loopback(launch, small, tmp_path):
     copy = shutil.copytree(SERIES, tmp_path / "a path with spaces")
     words = ["bash", copy / "run_example.sh", LESSON_3.name, 2, 1, "--data", small]
@@ -134,12 +136,14 @@ def test_a_terminal_gets_a_bar_and_tensorboard_gets_the_scores(launch, small, tm
     assert point.value == pytest.approx(metrics(tmp_path / "out")[0]["test_accuracy"])
 
 
+@pytest.mark.quick
 def test_a_second_run_of_lesson_1_keeps_the_first(launch, small, tmp_path):
     for epochs in (2, 1):
         launch.python(LESSON_1, epochs, "--data", small, "--model", "mlp", "--out", "out").succeeds()
     assert (len(metrics(tmp_path / "out")), len(metrics(tmp_path / "out/previous"))) == (1, 2)
 
 
+@pytest.mark.quick
 def test_lesson_2_fails_when_a_process_is_killed(launch, small):
     fault = {"do": ["SIGKILL"], "rank": 1, "step": 3}
     job = launch.python(LESSON_2, "--data", small, fault=fault)

@@ -89,6 +89,7 @@ def test_training_goes_on_during_a_save(words, launch, tmp_path):
     job.succeeds()
 
 
+@pytest.mark.quick
 def test_a_signal_in_an_evaluation(unbroken, words, launch, tmp_path):
     code = "import os, torch\ndef cat(*a, real=torch.cat, **k):\n"
     code += "    if not torch.is_grad_enabled() and a[0][0].shape == (1,) and os.environ['RANK'] == '1':\n"
@@ -100,6 +101,7 @@ def test_a_signal_in_an_evaluation(unbroken, words, launch, tmp_path):
     assert_same_model(tmp_path / "out", unbroken, 0)
 
 
+@pytest.mark.quick
 def test_a_damaged_snapshot_gives_way_to_the_one_before(finished, unbroken, words, launch):
     def flip_a_bit(step):
         content = bytearray((path := finished / f"snapshots/step-{step}/__1_0.distcp").read_bytes())

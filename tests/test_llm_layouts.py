@@ -59,7 +59,10 @@ def half_way(run, out):
 @pytest.mark.parametrize(
     ("layout", "tied"),
     [
-        *(pytest.param(n, True, marks=[pytest.mark.quick] * (n in MAIN[1::2])) for n in list(LAYOUTS)[1:]),
+        *(
+            pytest.param(n, True, marks=[pytest.mark.quick] * (n in ("fsdp 3", "fsdp x tp", "pp x tp")))
+            for n in list(LAYOUTS)[1:]
+        ),
         *((name, False) for name in UNTIED),
     ],
 )
@@ -84,7 +87,8 @@ def test_a_resume_in_the_same_layout_gives_the_same_bits(layout, finished, llama
     ("tied", "layouts"),
     [
         (True, ["fsdp 4", "fsdp 2", "fsdp 3", "one process"]),
-        pytest.param(True, ["fsdp x tp", "pp x fsdp", "tp", "pp x tp", "hybrid"], marks=pytest.mark.quick),
+        (True, ["fsdp x tp", "pp x fsdp", "tp", "pp x tp", "hybrid"]),
+        pytest.param(True, ["fsdp x tp", "fsdp 2", "pp x fsdp"], marks=pytest.mark.quick),
         (False, ["one process", "all three", "three stages", "fsdp x tp"]),
     ],
     ids=str,

@@ -106,6 +106,7 @@ def test_missing_damaged_and_oversized_models(llama_job, launch, tmp_path):
 
 
 @pytest.mark.parametrize("pretrained", [True, False])
+@pytest.mark.quick
 def test_transformers_writes_the_same_text_from_an_export(pretrained, llama_job, small_text, launch, tmp_path):
     words = llama_job() if pretrained else ["--data", small_text, "--steps", 20, "--seq_len", 32]
     job = launch.torchrun(2, FSDP, *words, "--out", "out", "--tensorboard", "--log_every", 2).succeeds()

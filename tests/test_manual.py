@@ -4,6 +4,7 @@ import itertools
 import re
 import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 import torch.distributed.run
@@ -22,9 +23,9 @@ def name(path):
 
 def shortened(words, folder):
     script = next((word for word in words if word.endswith(".py")), None)
-    if "run_example.sh" in words and not script:
-        script = re.search(r"read_arguments (\S+)", (folder / "run_example.sh").read_text())[1]
-    source = (folder / script).read_text() if script else ""
+    if words[0] == "bash" and not script:
+        script = re.search(r"read_arguments (\S+)", (folder / words[1]).read_text())[1]
+    source = (folder / Path(words[1]).parent / script if words[0] == "bash" else folder / script).read_text()
     if "recipe.add_arguments" in source:
         return [*words, "--steps", "2", "--eval_every", "2"]
     if '"total_epochs"' not in source:
@@ -69,6 +70,7 @@ def test_links_and_file_names_lead_somewhere(page):
         if page in READMES[1:]:
             assert path.is_relative_to(page.parent), f"{target} would be lost when the folder is copied"
     known = [str(path) for path in [*ROOT.iterdir(), *SOURCES]]
+    known += ["/train.py"]  # The reader's own.
     for file in re.findall(r"(?<![\w/.-])(?:\./)?([\w/]+\.(?:py|sh|md|svg))\b", page.read_text()):
         assert any(path.endswith(f"/{file}") for path in known), file
 

@@ -28,6 +28,7 @@ def test_hosted_trainers_overlap_and_every_update_counts_once(launch, tmp_path):
     assert hosted["test_count"] == 1000 and hosted["test_accuracy"] > ddp["test_accuracy"] - 0.03
 
 
+@pytest.mark.quick
 def test_one_hosted_trainer_equals_one_process_across_a_resume(small, launch, tmp_path):
     words = ["--data", small, "--batch_size", 24, "--dropout", 0]
     launch.python(LESSON_1, 2, *words, "--out", "one").succeeds()

@@ -79,6 +79,7 @@ def test_evaluation_has_no_dropout_and_counts_every_token(unbroken):
         assert row["test_perplexity"] == pytest.approx(math.exp(total / len(corpus.test)), 1e-6)
 
 
+@pytest.mark.quick
 def test_generate_continues_a_prompt(unbroken, launch):
     job = launch.python(RNN.with_name("generate.py"), unbroken, "--prompt", "the zzz", "--words", 30).succeeds()
     vocabulary = json.loads((unbroken / "run.json").read_text())["vocabulary"]

@@ -44,6 +44,7 @@ def report(tmp_path):
 
 
 @pytest.mark.parametrize(("trainers", "servers"), [(2, 1), (3, 2)])
+@pytest.mark.quick
 def test_the_hook_equals_dense_all_reduce(trainers, servers, launch, tmp_path):
     script = shutil.copytree(SPARSE.parent, tmp_path / "copy") / "chosen.py"
     script.write_text(WITH_CHOSEN_IDS)

@@ -117,6 +117,7 @@ def test_headers_that_are_padded_or_absent(tmp_path, capsys):
         load(tmp_path, "Survey,of,2024\n" + bare, label="3", no_header=True)
 
 
+@pytest.mark.quick
 def test_measurements_and_dates_are_learned_and_each_node_reads_once(launch, tmp_path):
     chance, labels = random.Random(0), ["=1+1", 'a,\n"b"']
     with open(tmp_path / "t.csv", "w", newline="") as file:

@@ -28,7 +28,7 @@ def add_data_arguments(parser: Parser, side: int | None = None) -> None:
     parser.add_argument(
         "--image_size", type=up_to(8192), default=side, help=f"side of the model's input{usual}"
     )
-    parser.add_argument("--check_images", action="store_true", help="first list all that cannot be read")
+    parser.add_argument("--check_images", action="store_true", help="first list any unreadable images")
     parser.per_node("data", "check_images")  # The data itself is compared, so it may move.
     parser.uses_memory("image_size")
 
@@ -36,8 +36,10 @@ def add_data_arguments(parser: Parser, side: int | None = None) -> None:
 def add_image_arguments(parser: Parser) -> None:
     """For a script that has the image job built in, where the lessons have task.py."""
     add_data_arguments(parser)
-    parser.add_argument("--model", choices=MODELS, default="cnn", help="network")
-    parser.add_argument("--schedule", choices=["constant", "onecycle"], default="constant", help="of the rate")
+    parser.add_argument("--model", choices=MODELS, default="cnn", help="the network to train")
+    parser.add_argument(
+        "--schedule", choices=["constant", "onecycle"], default="constant", help="how the rate changes"
+    )
     parser.add_workers(2)
     parser.add_training(batch_size=32, dropout=0.25, rates={"adam": 0.002, "sgd": 0.05})
     parser.per_node("image_size")  # What it leads to is compared.

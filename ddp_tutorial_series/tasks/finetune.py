@@ -34,7 +34,7 @@ def add_arguments(parser: Parser) -> None:
     )
     parser.add_argument("--weights", help="imagenet, to download them, or a file (default: random)")
     parser.add_argument(
-        "--backbone_factor", type=non_negative, default=0.3, help="its rate, as a share of --lr"
+        "--backbone_factor", type=non_negative, default=0.3, help="the backbone's rate, as a share of --lr"
     )
     parser.add_argument("--train_stem", action="store_true", help="do not freeze the first layers")
     parser.add_argument("--sync_batchnorm", action="store_true", help="use the statistics of all ranks")

@@ -39,7 +39,7 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument("--test_data", type=Path, help="held-out file (default: a fifth of --data)")
     parser.add_argument("--text", help=f"the column to read (default: {', '.join(TEXT_NAMES)})")
     parser.add_argument("--label", help=f"the column to predict (default: {', '.join(LABEL_NAMES)})")
-    parser.add_argument("--encoding", help="of a file without a byte-order mark (default: UTF-8)")
+    parser.add_argument("--encoding", help="for a file without a byte-order mark (default: UTF-8)")
     parser.add_argument("--most_words", type=up_to(100_000), default=64, help="longer texts are cut")
     parser.add_argument("--vocab_size", type=count, default=20_000, help="the commonest words are kept")
     parser.add_argument("--dropout", type=fraction, default=0.2, help="share of units to drop")
