@@ -19,7 +19,10 @@ def hook(group, bucket):
     if bucket.is_last() and torch.distributed.get_rank() == 0:
         print("all-reduce")
     return allreduce_hook(group, bucket)
-DDP.__init__ = lambda self, *a, real=DDP.__init__, **k: (real(self, *a, **k), self.register_comm_hook(None, hook))[0]
+def init(self, *words, real=DDP.__init__, **options):
+    real(self, *words, **options)
+    self.register_comm_hook(None, hook)
+DDP.__init__ = init
 """
 
 

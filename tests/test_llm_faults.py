@@ -10,7 +10,7 @@ import time
 import pytest
 
 from harness.jobs import ALONE, FSDP, PIPELINE, ROOT, all_succeed, listening_addresses
-from harness.llamas import assert_same_model, write_examples
+from harness.llamas import assert_same_model, exported, write_examples
 from harness.results import metrics
 
 
@@ -58,6 +58,13 @@ def test_a_finished_job_is_left_alone_or_extended(finished, words, launch):
     assert everything_in(finished) == before
     launch.python(ALONE, *words, "--steps", 8, "--data", "b.jsonl", "--allow_changed_data").succeeds()
     assert [row["step"] for row in metrics(finished)] == [3, 6, 8] and (finished / "previous/model").is_dir()
+
+
+def test_a_fresh_run_keeps_the_results_that_it_finds(finished, unbroken, words, launch):
+    shutil.rmtree(finished / "snapshots")
+    launch.torchrun(2, FSDP, *words, "--seed", 1).succeeds()
+    assert_same_model(finished / "previous", unbroken, 0)
+    assert not exported(finished)["model.norm.weight"].equal(exported(unbroken)["model.norm.weight"])
 
 
 @pytest.mark.parametrize("file", ["step-4.tmp/__1", "step-4.tmp/progress", "model.tmp/model-00002"])

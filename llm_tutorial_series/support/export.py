@@ -1,5 +1,6 @@
 """Write OUT/model in Hugging Face's format, a file for each layer, so that no rank holds the whole of it."""
 
+import filecmp
 import itertools
 import json
 import logging
@@ -36,8 +37,6 @@ def exported_step(model: Path) -> int | None:
 def export_model(weights: dict[str, Any], source: Source, out: RunDirectory, step: int) -> None:
     """Call on every rank."""
     model, temporary, timeout = out.path / "model", out.path / ".model.tmp", out.args.timeout
-    if gather(out.writer and exported_step(model) == step, timeout)[0]:
-        return
     # On a mesh of two sides, gathering takes two steps. PyTorch warns of that, which matters only in a loop.
     logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
     try:
@@ -59,8 +58,7 @@ def export_model(weights: dict[str, Any], source: Source, out: RunDirectory, ste
             sizes = {name: size for theirs in held for name, size in theirs.items()}
             index = {"weight_map": {hub_name(name): files[part_of(name)] for name in sizes}}
             describe(temporary, source, index | {"metadata": {"total_size": sum(sizes.values()), "step": step}})
-            set_model_aside(out)
-            temporary.rename(model)
+            put_in_place(temporary, out)
     except OSError as error:
         raise cannot_write(model, error) from error
     except SafetensorError as error:
@@ -83,11 +81,17 @@ def describe(directory: Path, source: Source, index: dict[str, Any]) -> None:
         shutil.copymode(directory / INDEX, path)
 
 
-def set_model_aside(out: RunDirectory) -> None:
-    if (out.path / "model").exists():
+def put_in_place(new: Path, out: RunDirectory) -> None:
+    """An earlier model is kept, one back. A finished job that is run again changes nothing."""
+    model, names = out.path / "model", [path.name for path in new.iterdir()]
+    if filecmp.cmpfiles(new, model, names, shallow=False)[0] == names:
+        shutil.rmtree(new)
+        return
+    if model.exists():
         shutil.rmtree(out.path / "previous/model", ignore_errors=True)
         out.set_aside("model")
         say(f"note: the model that was there before is now in {out.path / 'previous/model'}.")
+    new.rename(model)
 
 
 def exported_model(run: str) -> str | Path:
@@ -99,6 +103,6 @@ def exported_model(run: str) -> str | Path:
         if newest:
             raise UsageError(f"{directory} was stopped before it exported a model. {fix}")
         return directory if directory.is_dir() else run
-    if (exported_step(model) or 0) < newest:
-        note(f"{model} is older than the run's newest snapshot. {fix}")
+    if newest and exported_step(model) != newest:
+        note(f"{model} is not from the run's newest snapshot. {fix}")
     return model
