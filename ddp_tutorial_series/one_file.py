@@ -210,9 +210,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("epochs", nargs="?", type=int, default=5, help="epochs to train in all")
     parser.add_argument("--out", type=Path, default="runs/one_file", help="directory for the results")
-    parser.add_argument(
-        "--global_batch_size", "--global-batch-size", type=int, default=48, help="samples in a step"
-    )
+    parser.add_argument("--global_batch_size", "--global-batch-size", type=int, default=48, help="of all ranks")
     parser.add_argument("--optimizer", choices=["sgd"], default="sgd", help="update rule")
     parser.add_argument("--lr", type=float, default=0.02, help="starting learning rate")
     parser.add_argument("--dropout", type=float, default=0.0, help="share of units to drop")

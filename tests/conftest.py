@@ -7,8 +7,6 @@ from harness.jobs import ROOT, Launcher, first_lines
 from harness.llamas import write_examples, write_llama
 from tools.hosts import NoNamespaces, two_hosts
 
-pytest.register_assert_rewrite("harness.results")
-
 
 @pytest.fixture
 def launch(tmp_path, request):

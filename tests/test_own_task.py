@@ -223,7 +223,11 @@ MISTAKES = {
     "broadcast losses": ("losses = lambda *a, each=losses: each(*a) + torch.zeros(8, 1)", "shape [8, 8]"),
     "totals of samples": (
         "totals = lambda *a: {'loss': losses(*a), 'right': 0}",
-        "totals() gave 'loss' the shapes",
+        "test_loss is not one number. Sum it over the samples",
+    ),
+    "totals that change shape": (
+        "totals = lambda *a, others=totals: others(*a) | {'each': losses(*a)}",
+        "totals() gave 'each' the shapes",
     ),
     "a score called step": ("scores = lambda *a: {'test_loss': 1, 'step': 2}", "a score is called step"),
     "a list as a score": ("scores = lambda *a: {'test_loss': 1, 'each': [1, 2]}", "each is not one number"),

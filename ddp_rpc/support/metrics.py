@@ -20,7 +20,8 @@ def plain_row(row: Row) -> Row:
         try:
             number = value if type(value) is int else float(value)
         except (TypeError, ValueError, RuntimeError) as error:
-            raise UsageError(f"the score {name} is not one number. Give each number its own name.") from error
+            advice = "Sum it over the samples, or give each number its own name."
+            raise UsageError(f"the score {name} is not one number. {advice}") from error
         plain[name] = number if math.isfinite(number) else None
     return plain
 

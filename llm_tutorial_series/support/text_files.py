@@ -56,9 +56,8 @@ class ByteFile:
         with self.open_bytes() as file:
             while chunk := file.read(1 << 20):
                 if file.tell() > self.largest:
-                    raise UsageError(
-                        f"{self.path} holds more than the limit of {self.largest >> 30} GiB of text. Give less."
-                    )
+                    limit = f"the limit of {self.largest >> 30} GiB of text"
+                    raise UsageError(f"{self.path} holds more than {limit}. Give a part of it.")
                 yield chunk
 
 
