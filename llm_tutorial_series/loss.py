@@ -21,9 +21,7 @@ class LossByPieces(torch.autograd.Function):
             logits = x @ weight.T
             log_shares = logits.log_softmax(dim=1, dtype=torch.float32)
             total -= (log_shares.gather(1, wanted) * counts).sum()
-            if (
-                learn
-            ):  # The gradient of the logits is the softmax, less 1 at the target. Use it while it is here.
+            if learn:  # The logits' gradient is the softmax, less 1 at the target. Use it while it is here.
                 error = log_shares.exp_().scatter_add_(1, wanted, -counts).to(logits.dtype)
                 hidden_grads.append(error @ weight * counts)
                 x = (x * counts).to(error.dtype)

@@ -38,11 +38,12 @@ def test_the_main_job_learns_and_writes_its_results(default_run):
         (epoch, 5000 // 64 * epoch, 2, 1000) for epoch in range(1, 6)
     ]
     assert all(row["samples_per_s"] > 0 and row["test_loss"] > 0 for row in rows)
-    lines = job.stdout.splitlines()
+    lines = [line for line in job.stdout.splitlines() if not line.startswith("  step")]  # In a slow epoch only.
     if torch.__version__ < "2.10":  # Its gloo announces every connection, and cannot be silenced.
-        lines = [line for line in lines if " | " in line]
+        lines = [line for line in lines if " | " in line or " images of " in line or " classes " in line]
     assert lines[0] == "device cpu | backend gloo | world size 2 | global batch 64"
-    assert len(lines) == 6 and job.output == job.stdout
+    assert lines[1] == "5000 + 1000 images of 1x28x28" and lines[2].endswith("Ankle boot 500+100")
+    assert len(lines) == 8 and job.output == job.stdout
     assert (snapshot(out)["FORMAT"], snapshot(out)["EPOCHS_RUN"]) == (1, 5)
     assert not any(name.startswith("module.") for name in weights(out))
     assert json.loads((out / "run.json").read_text())["classes"][9] == "Ankle boot"
