@@ -65,19 +65,21 @@ def arguments() -> argparse.Namespace:
 def main() -> None:
     args = arguments()
     versions = {name: metadata.version(name) for name in ("torch", "accelerate", "lightning")}
-    results: dict[str, Any] = {"hardware": hardware(args.device), "versions": versions, "comparisons": {}}
+    machine = hardware(args.device)
+    results: dict[str, Any] = {"hardware": machine, "versions": versions, "comparisons": {}}
     args.out.mkdir(parents=True, exist_ok=True)
     if (path := args.out / "results.json").exists() and not args.short:
         earlier = json.loads(path.read_text())
-        if earlier | {"comparisons": {}} != results:
-            sys.exit(f"error: {path} is from other hardware or versions. Choose another --out.")
+        if earlier["versions"] != versions:
+            sys.exit(f"error: {path} is from other versions of {', '.join(versions)}. Choose another --out.")
         results = earlier
 
     with tempfile.TemporaryDirectory() as directory:
         inputs = Inputs(args.data, Path(directory), scale=0.1 if args.short else 1)
         plan = Plan(inputs, args.device, ranks=2 if args.device == "cpu" else 1)
         for name in args.only:
-            found = results["comparisons"] | {name: compare(COMPARISONS[name](plan), args.rounds)}
+            measured = compare(COMPARISONS[name](plan), args.rounds) | {"hardware": machine}
+            found = results["comparisons"] | {name: measured}
             results["comparisons"] = {name: found[name] for name in COMPARISONS if name in found}
             path.write_text(json.dumps(results, indent=1) + "\n")
 

@@ -115,10 +115,19 @@ def slow_link(runs: Runs) -> str:
     return table("Model | DDP | `local_sgd.py --sync_every 20` | Times sooner", rows)
 
 
-def tables(results: dict[str, Any]) -> dict[str, str]:
+def machines(results: dict[str, Any]) -> str:
+    """A comparison is made on one machine, but the next may be made on another."""
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
-    sections = {"machine": f"Measured on {results['hardware']}, with {versions}."}
-    sections |= {"ratios": ratio_table(results), "runs": run_table(results)}
+    others: dict[str, list[str]] = {}
+    for comparison in results["comparisons"].values():
+        if (machine := comparison.get("hardware", results["hardware"])) != results["hardware"]:
+            others.setdefault(machine, []).append(comparison["title"])
+    exceptions = (f" These were measured on {name}: {'; '.join(titles)}." for name, titles in others.items())
+    return f"Measured on {results['hardware']}, with {versions}.{''.join(exceptions)}"
+
+
+def tables(results: dict[str, Any]) -> dict[str, str]:
+    sections = {"machine": machines(results), "ratios": ratio_table(results), "runs": run_table(results)}
     for write in (sparse_hook, snapshots, options, to_90, tenfold, memory, save_pause, slow_link):
         if comparison := results["comparisons"].get(write.__name__):
             sections[write.__name__] = write(comparison["runs"])

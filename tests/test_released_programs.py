@@ -10,6 +10,7 @@ from harness.jobs import FOLDERS, LESSON_1, LESSON_2, LESSON_3, LESSON_4, LESSON
 from harness.results import assert_close, assert_same_run, metrics, snapshot
 
 FIXTURES = ROOT / "tests/fixtures"
+RELEASED = [folder for folder in FOLDERS if folder != "llm_tutorial_series"]
 JOBS = json.loads((FIXTURES / "jobs.json").read_text())
 # Prints each public name that the old folder defined, and that is now missing or takes other arguments.
 COMPARE_NAMES = """
@@ -51,13 +52,13 @@ def released(tmp_path_factory):
 
 @pytest.fixture
 def old_scripts(released, tmp_path):
-    for folder in FOLDERS:
+    for folder in RELEASED:
         shutil.copytree(released / folder, tmp_path / folder, ignore=shutil.ignore_patterns("support"))
         shutil.copytree(ROOT / folder / "support", tmp_path / folder / "support")
     return lambda script: tmp_path / script.relative_to(ROOT)
 
 
-@pytest.mark.parametrize("folder", FOLDERS)
+@pytest.mark.parametrize("folder", RELEASED)
 def test_every_released_name_is_still_there(folder, released, launch, tmp_path):
     (tmp_path / "compare.py").write_text(COMPARE_NAMES)
     assert launch.python("compare.py", released / folder, ROOT / folder).succeeds().stdout == "compared\n"
