@@ -25,5 +25,5 @@ def draw_chart(results: dict[str, Any], path: Path) -> None:
     panel.set_yticks(range(len(rows)), [f"{row.work.replace('`', '')}  vs  {row.against}" for row in rows])
     panel.set_xlabel("Bar: median, orange where the peer is ahead. Line: all rounds.")
     panel.margins(y=0.01)
-    figure.suptitle(f"Our speed as a multiple of each peer's, on {results['hardware']}")
+    figure.suptitle("Our speed as a multiple of each peer's")
     figure.savefig(path, dpi=100)

@@ -42,6 +42,8 @@ def write_llama(directory, dtype=torch.float32, shard="1GB", **config):
 def in_transformers(directory):
     import transformers
 
+    # As in the jobs. Two threads add in another order, which can move SmolLM2's logits by 0.007.
+    torch.set_num_threads(1)
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         directory, dtype=torch.float32, output_loading_info=True
     )
