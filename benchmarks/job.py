@@ -51,11 +51,12 @@ class Job(contextlib.AbstractContextManager):
         self.epochs_done_at: list[float] = []
         self.events: queue.Queue[str] = queue.Queue()
         self.workers: list[psutil.Process] = []
+        search = os.pathsep.join(filter(None, [str(ROOT / run.folder), os.environ.get("PYTHONPATH")]))
         self.launcher = subprocess.Popen(
             [*run.command(epochs), "--out", str(self.out)],
             cwd=self.directory.name,
             # One thread a process, for everyone: two ranks then have a core each, and one rank has one core.
-            env=os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT / run.folder)},
+            env=os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": search},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,

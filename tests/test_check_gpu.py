@@ -12,7 +12,7 @@ def test_without_an_accelerator_it_fails_and_says_so(launch, tmp_path):
 
 def test_ignored_snapshots_fail_it_and_one_device_is_enough(launch, tmp_path):
     words = ["--only", "launcher_example/example.py", "resume", "frozen_rank"]
-    probes = {"simulated": {"devices": 1}, "patch": {"code": IGNORE_SNAPSHOTS}}
+    probes = {"simulated": {"devices": 1}, "patch": {"code": IGNORE_SNAPSHOTS}, "forked": {}}
     launch.command(ROOT / "check_gpu.sh", *words, **probes).fails()
     report = next(tmp_path.glob("runs/gpu-check-*/report.md")).read_text()
     assert report.startswith("1 x simulated accelerator; torch") and "1 passed, 1 failed, 1 skipped" in report

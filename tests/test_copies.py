@@ -82,6 +82,6 @@ def test_alone_with_only_torch_torchvision_and_numpy(folder, small, small_text, 
     }[folder]
     copy = shutil.copytree(ROOT / folder, tmp_path / "my copy")
     code = ONLY_THREE.replace("EXTRAS", str(["safetensors"] * (folder == LLM.name)))
-    job = launch.command("bash", copy / "run_example.sh", *words, patch={"code": code}).succeeds()
+    job = launch.command("bash", copy / "run_example.sh", *words, patch={"code": code}, forked={}).succeeds()
     assert ("bandwidth" if folder == "launcher_example" else " 1 | train loss") in job.stdout
     assert job.output == job.stdout

@@ -84,7 +84,8 @@ def test_a_gpu_that_cannot_be_used_is_named(name, small, launch):
 )
 def test_the_readmes_first_command_fits_the_machine(devices, launch, tmp_path):
     first = shlex.split(re.search(r"(?m)^(bash .*)", (ROOT / "README.md").read_text())[1], comments=True)
-    job = launch.command(first[0], ROOT / first[1], *first[2:], simulated={"devices": devices}).succeeds(900)
+    probes = {"simulated": {"devices": devices}, "forked": {}}
+    job = launch.command(first[0], ROOT / first[1], *first[2:], **probes).succeeds(900)
     assert f"device sim:0 | backend simccl | world size {devices} |" in job.stdout
     assert metrics(tmp_path / "runs/multigpu_torchrun")[-1]["test_accuracy"] > 0.8
 

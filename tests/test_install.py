@@ -91,14 +91,15 @@ def test_list_copy_and_run(kind, clone, wheel, small, small_text, small_table, l
 
     if kind != "editable":
         launch.command(command, "run", "ddp_tutorial_series", 2, 1, "--data", small).succeeds()
-        launch.command(command, "run", "rnn_rpc", "--data", small_text, "--epochs", 1).succeeds()
+        launch.command(command, "run", "rnn_rpc", "--data", small_text, "--epochs", 1, forked={}).succeeds()
         for words in (
             ["llm_tutorial_series", "--data", small_text, "--steps", 1],
             ["ddp_rpc", "all_to_all.py", "--data", small_table, "--epochs", 1],
             ["parameter_server", "local_sgd.py", "--data", small, "--epochs", 1],
             ["launcher_example", "--megabytes", 1],
         ):
-            assert re.search("train loss|bandwidth", launch.command(command, "run", *words).succeeds().stdout)
+            job = launch.command(command, "run", *words, forked={}).succeeds()
+            assert re.search("train loss|bandwidth", job.stdout)
         assert [metrics(tmp_path / "runs" / out)[0]["world_size"] for out in ("multigpu_torchrun", "main")] == [
             2,
             2,

@@ -47,7 +47,7 @@ def test_the_commands_run(readme, launch, tmp_path):
         words = [str(p) for word in words for p in (sorted(cwd.glob(word)) if "*" in word else [word])]
         words = [str(cwd / w) if w.endswith(".py") and words[0] != "bash" else w for w in shortened(words, cwd)]
         if words[0] == "bash":
-            launch.command(*words, cwd=cwd)
+            launch.command(*words, cwd=cwd, forked={})
         else:
             torchrun = {"torchrun": ["-m", "torch.distributed.run"], "python": []}[words[0]]
             launch.python(*torchrun, *words[1:], cwd=cwd)

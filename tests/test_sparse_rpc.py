@@ -88,6 +88,6 @@ def test_device_maps(monkeypatch):
 def test_experiment_scripts_without_a_gpu(launch, tmp_path):
     scripts = SPARSE.parent / "experiment_scripts"
     for name, trainer in (("ddp", "ddp"), ("ddp_cpu_sparse_rpc", "ddp_sparse_rpc")):
-        job = launch.command("bash", scripts / f"{name}_nccl_allreduce.sh", 2, *SMALL).succeeds()
+        job = launch.command("bash", scripts / f"{name}_nccl_allreduce.sh", 2, *SMALL, forked={}).succeeds()
         assert "backend gloo" in job.stdout and list(report(tmp_path)["trainers"]) == [trainer]
     launch.command("bash", scripts / "ddp_cuda_sparse_rpc_nccl_allreduce.sh", 2).refuses("needs a CUDA GPU")

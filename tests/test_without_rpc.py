@@ -115,5 +115,7 @@ def test_a_dead_or_frozen_node(script, blow, cause, words, launch):
 
 
 def test_the_runner_skips_what_needs_rpc_and_runs_the_rest(launch):
-    job = launch.command(ROOT / "run_distributed_examples.sh", "rnn_rpc,ddp_rpc", patch=NO_RPC).succeeds(300)
+    job = launch.command(
+        ROOT / "run_distributed_examples.sh", "rnn_rpc,ddp_rpc", patch=NO_RPC, forked={}
+    ).succeeds()
     assert job.stdout.endswith("2 passed, 0 failed, 3 skipped\n") and "this PyTorch has no RPC" in job.stdout

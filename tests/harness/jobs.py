@@ -30,7 +30,7 @@ SPARSE = ROOT / "parameter_server/sparse_rpc_benchmark.py"
 LLM = ROOT / "llm_tutorial_series"
 LLM_LESSONS = [LLM / f"{name}.py" for name in ("single_gpu", "fsdp", "tensor_parallel", "pipeline")]
 ALONE, FSDP, TENSOR, PIPELINE = LLM_LESSONS
-LIMIT = 180
+LIMIT = 400  # It only ends a test that hangs. Each promise's own bound is given where it is tested.
 
 
 def until(condition, what, seconds=LIMIT):
@@ -151,6 +151,7 @@ class Launcher:
             "NVIDIA_TF32_OVERRIDE": "0",  # Promise 2 needs full float32, and convolutions default to TF32.
             "PYTHON": sys.executable,
             "PYTHONUNBUFFERED": "1",
+            "PYTHONDONTWRITEBYTECODE": "",  # Or every process compiles support/ anew.
             "PYTHONPATH": str(ROOT / "tests/probes"),
         }
         if not hardware:

@@ -4,16 +4,17 @@ Importing takes most of a short job's time. A warm job still runs the real scrip
 torchrun, which forks its workers (--run-path --start-method fork) in place of starting interpreters.
 """
 
+import gc
 import multiprocessing
 import multiprocessing.forkserver
 import os
 import runpy
-import signal
 import sys
 from pathlib import Path
 from unittest import mock
 
 PRELOAD = ["torch._dynamo", "torchvision", "torch.distributed.run", "torch.distributed.optim", __name__]
+PRELOAD += [f"torch.distributed.{name}" for name in ("checkpoint.state_dict", "pipelining", "tensor.parallel")]
 
 
 def start(arguments, environment, cwd, stdout, stderr):
@@ -26,13 +27,9 @@ def start(arguments, environment, cwd, stdout, stderr):
     return process
 
 
-def forget_handlers():
-    """A forked worker would otherwise keep the signal handlers of torchrun."""
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-
-
 def run(arguments, environment, cwd, stdout, stderr):
+    gc.freeze()  # Collecting among torch's objects would make each fork copy their pages.
+    sys.dont_write_bytecode = False
     for descriptor, path in ((1, stdout), (2, stderr)):
         os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), descriptor)
     os.environ.clear()
@@ -48,10 +45,11 @@ def run(arguments, environment, cwd, stdout, stderr):
     runpy.run_path(str(probes / "sitecustomize.py"))
 
     if arguments[0] == "-m":
+        from probe_forked import fork_workers
         from torch.distributed.run import main
 
-        os.register_at_fork(after_in_child=forget_handlers)
-        main(["--run-path", "--start-method", "fork", *arguments[2:]])
+        fork_workers()
+        main(arguments[2:])
     else:
         sys.argv = arguments
         runpy.run_path(str(script), run_name="__main__")

@@ -1,0 +1,31 @@
+"""Make a torchrun that a shell script starts import torch once, and fork its workers."""
+
+import gc
+import importlib
+import os
+import signal
+import sys
+from pathlib import Path
+
+
+def forget_handlers():
+    """A forked worker would otherwise keep the signal handlers of torchrun."""
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def fork_workers():
+    os.environ.update(PET_RUN_PATH="1", PET_START_METHOD="fork")  # As --run-path --start-method fork.
+    os.register_at_fork(after_in_child=forget_handlers)
+
+
+def install():
+    if sys.orig_argv[1:3] == ["-m", "torch.distributed.run"]:
+        script = Path(next(word for word in sys.orig_argv if word.endswith(".py")))
+        sys.path.insert(0, str(script.resolve().parent))
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+        gc.disable()
+        importlib.import_module("torchvision")
+        gc.freeze()
+        gc.enable()
+        fork_workers()
