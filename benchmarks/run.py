@@ -6,6 +6,7 @@ import os
 import platform
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -64,6 +65,7 @@ def arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = arguments()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that paused jobs are ended too.
     versions = {name: metadata.version(name) for name in ("torch", "accelerate", "lightning")}
     machine = hardware(args.device)
     results: dict[str, Any] = {"hardware": machine, "versions": versions, "comparisons": {}}
