@@ -57,11 +57,21 @@ def llama_job(tmp_path_factory):
     return lambda tied=True: ["--model", models[tied], *words]
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--first-cases", action="store_true", help="of each thorough test, run only one case")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
     for item in items:
         if {"launch", "launch_once", "clone"} & set(item.fixturenames) and not item.get_closest_marker("quick"):
             item.add_marker("thorough")
+    yield  # Here, -m and -k make their choice.
+    if config.getoption("--first-cases"):
+        first = {item.function: item for item in reversed(items) if item.get_closest_marker("thorough")}
+        others = [i for i in items if i.get_closest_marker("thorough") and i is not first[i.function]]
+        config.hook.pytest_deselected(items=others)
+        items[:] = [item for item in items if item not in others]
 
 
 @pytest.hookimpl(wrapper=True)
