@@ -1,5 +1,6 @@
 """Make a torchrun that a shell script starts import torch once, and fork its workers."""
 
+import atexit
 import gc
 import importlib
 import os
@@ -26,6 +27,7 @@ def install():
         os.environ.setdefault("OMP_NUM_THREADS", "1")
         gc.disable()
         importlib.import_module("torchvision")
-        gc.freeze()
+        gc.freeze()  # Collecting among torch's objects would make each fork copy their pages.
+        atexit.register(gc.unfreeze)  # Or extension modules report them as leaked.
         gc.enable()
         fork_workers()
