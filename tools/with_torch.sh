@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
-# Usage: tools/with_torch.sh newest|VERSION
+# Usage: tools/with_torch.sh newest|VERSION [examples|tests]
 # Runs every example and the quick tests on another PyTorch, which uv installs in .venv-newest or .venv-VERSION.
 set -euo pipefail
 # shellcheck source=environment.sh
 source "$(dirname -- "${BASH_SOURCE[0]}")/environment.sh"
-(($# == 1)) || fail "name a version of torch, or newest."
+[[ $# == [12] && ${2-} =~ ^(examples|tests)?$ ]] ||
+  fail "name a version of torch, or newest. To run only a part, add examples or tests."
 use_requirements "$root/tests/requirements.txt"
 cd -- "$root"
 
@@ -16,5 +17,5 @@ wanted=torch
 
 PYTHON=$root/.venv-$1/bin/python
 "$PYTHON" -c 'import torch; print("== torch", torch.__version__)'
-./run_distributed_examples.sh --no-warnings
-"$PYTHON" -m pytest -n 3 --dist worksteal -m quick
+[[ ${2-} == tests ]] || ./run_distributed_examples.sh --no-warnings
+[[ ${2-} == examples ]] || "$PYTHON" -m pytest -n 3 --dist worksteal -m quick
