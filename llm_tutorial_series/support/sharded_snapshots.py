@@ -74,6 +74,7 @@ class ShardedSnapshots:
         self.group = gloo_group(self.timeout)  # Its own: a save talks while the training does.
         self.under_way: Any = None
         warnings.filterwarnings("ignore", "Detected an existing checkpoint")  # One rank sees another's files.
+        warnings.filterwarnings("ignore", "TypedStorage is deprecated")  # torch 2.9, about its own writer.
 
     def save(self, progress: TokenProgress, in_background: bool = False) -> None:
         """In the background, training pauses only while the state is copied to main memory."""
