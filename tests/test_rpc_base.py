@@ -88,10 +88,10 @@ def test_a_lone_trainer_that_loops_for_ever(script, words, launch):
     code = """
 import time, torch.distributed.autograd
 torch.distributed.autograd.backward = lambda *_, **__: [time.sleep(0.05) for _ in range(3600)]
-torch.autograd.backward = torch.distributed.autograd.backward
+torch.autograd.grad = torch.distributed.autograd.backward
 """
     job = launch.torchrun(2, script, *words, "--timeout", TIMEOUT, patch={"code": code})
-    job.refuses("no progress", "backward", seconds=TIMEOUT + 45)
+    job.refuses("no progress", "autograd.grad(" if script == BATCH_UPDATE else "backward", seconds=TIMEOUT + 45)
 
 
 def cpu_seconds(pids):
