@@ -33,7 +33,7 @@ class Stage:
         self.scale = 1.0
         stage = PipelineStage(model, ranks.get_local_rank(), self.stages, device, group=self.group)
         if torch.__version__ < "2.10" and device.type == "cpu":
-            # Its opening exchange, which only NCCL needs, receives 8 bytes into 4, and gloo aborts.
+            # Its opening exchange, which only GPUs need, receives 8 bytes into 4, and gloo aborts.
             vars(stage)["_get_init_p2p_neighbors_ops"] = list
         # Left to itself, a schedule takes the mean over micro-batches, which hold unequal numbers of tokens.
         self.schedule = SCHEDULES[args.pipeline_schedule](

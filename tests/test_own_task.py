@@ -105,7 +105,9 @@ def stopped_and_resumed(run, changes, tmp_path):
     words = [2, "--accumulate", 2, "--batch_size", 4]
     run(changes, *words, "--out", "unbroken", **options).succeeds()
     run(changes, *words, fault={"do": ["SIGTERM"], "step": 30}, **options).fails()
-    assert "step 31" in run(changes, *words, "--workers", 1, **options).succeeds().stdout
+    saved = snapshot(tmp_path / "out")["STEP"]
+    assert saved in (30, 31)  # Another rank may have begun its next step by the time that the vote reaches it.
+    assert f"step {saved}" in run(changes, *words, "--workers", 1, **options).succeeds().stdout
     assert_same_run(tmp_path / "out", tmp_path / "unbroken")
 
 
@@ -260,7 +262,7 @@ def test_the_readmes_own_data_learns_and_survives_a_signal_to_every_process(laun
     job.wait_for("fault")
     job.signal_workers("SIGTERM")  # Loader workers too, as Slurm does.
     (tmp_path / "go").touch()
-    assert "saved at step 6" in job.fails().stdout
+    assert re.search(r"saved at step [56]\.", job.fails().stdout)
     launch.torchrun(*words, "--out", "out").succeeds()
     assert_same_run(tmp_path / "out", tmp_path / "unbroken")
     assert metrics(tmp_path / "out")[-1]["test_accuracy"] > 0.9
