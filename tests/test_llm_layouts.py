@@ -94,10 +94,9 @@ def test_a_resume_in_the_same_layout_gives_the_same_bits(layout, finished, llama
     ids=str,
 )
 def test_a_job_moves_from_layout_to_layout(tied, layouts, finished, llama_job, launch, tmp_path):
+    after_one_step = {"do": ["SIGTERM"], "rank": "all", "step": 1, "times": 9}
     for layout in layouts[:-1]:
-        job = start(
-            launch, layout, *llama_job(tied), "--out", "out", fault={"do": ["SIGTERM"], "step": 1, "times": 9}
-        )
+        job = start(launch, layout, *llama_job(tied), "--out", "out", fault=after_one_step)
         assert "Stopped by SIGTERM and saved" in job.fails().stdout
     assert "Resuming" in start(launch, layouts[-1], *llama_job(tied), "--out", "out").succeeds().stdout
     assert_same_model(tmp_path / "out", finished("one process", tied)[0], 1e-4)

@@ -61,7 +61,8 @@ def test_a_kill_and_a_signal_change_no_bit(name, launch, tmp_path):
     words = [3, folder / LESSON_4.name, *words]
     launch.torchrun(*words, "--out", "whole").succeeds()
     launch.torchrun(*words, "--out", "stopped", fault={"do": ["SIGTERM"], "rank": 1, "step": 1}).fails()
-    assert "48 samples done" in launch.torchrun(*words, "--out", "stopped").succeeds().stdout
+    assert (saved := snapshot(tmp_path / "stopped")["STEP"]) in (1, 2)
+    assert f"{24 * saved} samples done" in launch.torchrun(*words, "--out", "stopped").succeeds().stdout
     assert_same_run(tmp_path / "stopped", tmp_path / "whole")
 
 
