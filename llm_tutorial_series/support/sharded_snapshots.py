@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 
 from .collectives import gather, gloo_group, require_same
 from .errors import UsageError, one_line_errors
-from .files import cannot_write
+from .files import cannot_write, map_tensors
 from .printing import say
 from .progress import Progress
 from .run_directory import RunDirectory, require_finite
@@ -73,6 +73,7 @@ class ShardedSnapshots:
         self.directory, self.saved_step = out.path / "snapshots", 0
         self.group = gloo_group(self.timeout)  # Its own: a save talks while the training does.
         self.under_way: Any = None
+        self.copy: Any = None  # Of the state, in main memory.
         warnings.filterwarnings("ignore", "Detected an existing checkpoint")  # One rank sees another's files.
         warnings.filterwarnings("ignore", "TypedStorage is deprecated")  # torch 2.9, about its own writer.
 
@@ -99,6 +100,9 @@ class ShardedSnapshots:
             "optimizer": moments,
         }
         if in_background:
+            # Each save fills the same copy. Left to itself, the writer makes two new ones every time.
+            self.copy = self.copy or map_tensors(lambda tensor: tensor.to("cpu", copy=True), state)
+            writer.cache_staged_state_dict, writer.state_dict_cache = True, self.copy
             self.under_way = dcp.async_save(state, storage_writer=writer, process_group=self.group)
             self.under_way.add_done_callback(self.end_if_failed)
         else:
