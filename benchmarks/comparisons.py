@@ -173,8 +173,7 @@ class Plan:
             arguments = [epochs, *self.images("mlp", 0)]
             out = self.inputs.directory / "large"
             runs[name] = Run("ddp_tutorial_series", "peers/large_snapshot.py", 1, arguments, out=out)
-        for name, share in (("small", 1), ("large", 600)):
-            runs[name] = self.table("peers/reading_table.py", share, epochs=1)
+        runs["table"] = self.table("peers/reading_table.py", 600, epochs=1)
         return Comparison("Memory", runs, most_rounds=1, measure=one_by_one)
 
     def llama(self) -> Comparison:

@@ -87,12 +87,12 @@ def tenfold(runs: Runs) -> str:
 
 
 def memory(runs: Runs) -> str:
-    save, load, small, large = (runs[name][0] for name in ("save", "load", "small", "large"))
-    state, file = save["snapshot_bytes"] / 1e6, large["file_mb"]
+    save, load, csv = (runs[name][0] for name in ("save", "load", "table"))
+    state = save["snapshot_bytes"] / 1e6
     rows = [
         ("Saving a snapshot", state, save["save_mb"]),
         ("Loading it", state, load["load_newest_mb"]),
-        ("Reading a CSV, all of `ddp_rpc`'s three processes", file, large["node_mb"] - small["node_mb"]),
+        ("Reading a CSV, all of `ddp_rpc`'s three processes", csv["file_mb"], csv["node_mb"]),
     ]
     cells = ([work, f"{size:,.0f}", f"{extra:,.0f}", f"{extra / size:.2f}"] for work, size, extra in rows)
     return table("Work | File, MB | Extra memory at the peak, MB | As a multiple of the file", cells)

@@ -1,7 +1,6 @@
 """The language-model lessons lose nothing to a kill, a signal or a damaged snapshot, and never hang."""
 
 import json
-import os
 import random
 import re
 import shutil
@@ -163,15 +162,15 @@ def test_twenty_kills_at_random_moments(words, launch, tmp_path):
     for _ in range(20):
         job = launch.torchrun(3, FSDP, *words)
         job.wait_for(r"  step \d+ of")
-        time.sleep(chance.uniform(0, 0.6))  # The random moment itself, not a wait for something.
+        began, steps = time.monotonic(), chance.randint(1, 4)
+        job.wait_for(r"  step \d+ of", times=1 + steps)
+        time.sleep(chance.random() * (time.monotonic() - began) / steps)  # Any moment of a step, at any speed.
         job.kill()
         assert "damaged" not in job.stdout and (not step or f"step-{step}:" in job.stdout)
-        in_a_save += (
-            any(name.startswith(".step") for name in os.listdir(out / "snapshots")) if snapshots(out) else 0
-        )
+        in_a_save += any(out.glob("snapshots/.step*"))
         assert step <= (step := max(snapshots(out), default=0)) < 150
     print(f"By step {step} of 150, {in_a_save} of 20 kills fell during a save.")
-    assert in_a_save >= 3
+    assert in_a_save >= 3 and step >= 20
     launch.torchrun(3, FSDP, *words).succeeds()
     launch.torchrun(3, FSDP, *words, "--out", "unbroken").succeeds()
     assert_same_model(out, tmp_path / "unbroken", 0)

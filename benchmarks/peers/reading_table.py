@@ -1,9 +1,29 @@
-"""ddp_rpc/main.py up to its first step, noting each process's peak memory."""
+"""ddp_rpc/main.py up to its first step, noting the most memory that each process adds while the table is read.
+
+Not by VmHWM, which counts the pages of PyTorch's libraries too. The system drops those during a long read.
+"""
+
+from argparse import Namespace
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any
 
 import main as example
 from figures import report, status_mb
 
+from node_data import load_once_a_node
+
+
+def watched_load(args: Namespace, *more: Any, **options: Any) -> Any:
+    before = peak = status_mb("RssAnon")
+    with ThreadPoolExecutor() as pool:
+        reading = pool.submit(load_once_a_node, args, *more, **options)
+        while wait([reading], timeout=0.02).not_done:
+            peak = max(peak, status_mb("RssAnon"))
+    report(args.out, node_mb=peak - before, file_mb=args.data.stat().st_size / 3e6)
+    return reading.result()
+
+
 if __name__ == "__main__":
     example.run_trainer = lambda *_: None
-    example.main(args := example.arguments().parse())
-    report(args.out, node_mb=status_mb("VmHWM"), file_mb=args.data.stat().st_size / 3e6)
+    example.load_once_a_node = watched_load
+    example.main(example.arguments().parse())
