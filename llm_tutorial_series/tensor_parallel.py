@@ -93,6 +93,9 @@ def slice_tensors(model: Llama, ranks: DeviceMesh) -> None:
     present = {path: style for path, style in plan.items() if getattr(model, path.split(".")[0])}
     parallelize_module(model, ranks, present)
     model.loss = sliced_loss
+    # The embedding's output is still in transit, and a compiled layer would pass no gradient back to that.
+    if model.embed_tokens:
+        model.embed_tokens.register_forward_hook(lambda _module, _inputs, output: output.clone())
 
 
 def shard(model: Llama, mesh: DeviceMesh, args: Namespace) -> None:

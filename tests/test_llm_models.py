@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from harness.jobs import ALONE, FSDP, LLM, TENSOR
+from harness.jobs import ALONE, FSDP, LLM, PIPELINE, TENSOR
 from harness.llamas import assert_same_model, greedy_text, in_transformers, write_llama
 from harness.results import metrics
 from llm_tutorial_series.loss import summed_loss
@@ -130,13 +130,26 @@ def test_a_stopped_run_says_how_to_export_it(llama_job, launch):
     assert launch.python(GENERATE, "out", "--prompt", "a b").succeeds().stdout.startswith("a b")
 
 
+# This traces both passes as usual, and skips only the slow generating of code.
+TRACE_ONLY = """
+import functools, torch
+torch.nn.Module.compile = functools.partialmethod(torch.nn.Module.compile, backend="aot_eager")
+"""
+
+
 @pytest.mark.parametrize(
-    "script", [FSDP, pytest.param(TENSOR, marks=pytest.mark.slow)], ids=lambda path: path.stem
+    ("ranks", "command", "code"),
+    [
+        pytest.param(2, [TENSOR], TRACE_ONLY, id="tp, traced"),
+        pytest.param(4, [PIPELINE, "--tp", 2], TRACE_ONLY, id="pp x tp, traced"),
+        pytest.param(2, [FSDP], "", id="fsdp"),
+        pytest.param(2, [TENSOR], "", id="tp", marks=pytest.mark.slow),
+    ],
 )
-def test_compiled_layers_give_the_same_model(script, llama_job, launch, tmp_path):
+def test_compiled_layers_give_the_same_model(ranks, command, code, llama_job, launch, tmp_path):
     words = [*llama_job(), "--optimizer", "sgd", "--lr", 0.5, "--out"]
     launch.python(ALONE, *words, "plain").succeeds()
-    launch.torchrun(2, script, *words, "compiled", "--compile").succeeds(900)
+    launch.torchrun(ranks, *command, *words, "compiled", "--compile", patch={"code": code}).succeeds(900)
     assert_same_model(tmp_path / "compiled", tmp_path / "plain", 1e-4)
 
 

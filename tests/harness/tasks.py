@@ -42,9 +42,9 @@ class Ready(NamedTuple):
 
 
 READY = {
-    "finetune": Ready(["test_accuracy"], [SERIES / "sample_data/images"], 3),
     "text": Ready(["test_accuracy", "test_macro_f1"], ["a small animal with fur", "", "Ελλάδα"], 3),
     "regression": Ready(["test_rmse", "test_r2"], [SERIES / "tasks/sample_arrays/brightness.npz"], 2000),
+    "finetune": Ready(["test_accuracy"], [SERIES / "sample_data/images"], 3),
 }
 
 
