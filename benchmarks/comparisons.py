@@ -87,9 +87,9 @@ class Plan:
         }
         return Comparison("`ddp_rpc`", runs, ratios=True)
 
-    def all_to_all(self) -> Comparison:
-        runs = {script: self.table(script, 1) for script in ("all_to_all.py", "main.py")}
-        return Comparison("`all_to_all.py`", runs, ratios=True)
+    def all_to_all(self, share: int) -> Comparison:
+        runs = {script: self.table(script, share) for script in ("all_to_all.py", "main.py")}
+        return Comparison(f"`all_to_all.py`, epochs of {60 * share} steps", runs, ratios=True)
 
     def slow_link(self) -> Comparison:
         runs: dict[str, Run] = {}
@@ -228,7 +228,8 @@ COMPARISONS: dict[str, Callable[[Plan], Comparison]] = {
     "lesson4_mlp": lambda plan: plan.lesson4("mlp", 1),
     "lesson4_cnn": lambda plan: plan.lesson4("cnn", 0.2),
     "ddp_rpc": Plan.ddp_rpc,
-    "all_to_all": Plan.all_to_all,
+    "all_to_all": lambda plan: plan.all_to_all(1),
+    "all_to_all_long": lambda plan: plan.all_to_all(10),
     "slow_link": Plan.slow_link,
     "batch_update_mlp": lambda plan: plan.batch_update("mlp", 0.5),
     "batch_update_cnn": lambda plan: plan.batch_update("cnn", 0.1),
