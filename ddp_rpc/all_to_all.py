@@ -149,6 +149,7 @@ def main(args: Namespace) -> None:
             train(model, head, optimizer, train_data, progress, args)
         state = whole_state(model, optimizer, args)
         snapshots.save(progress.state_dict() | state)  # So that a failed evaluation costs no training.
+        dist.barrier()  # Or an error on another rank could end the job in the middle of this save.
         progress.finish_epoch(**evaluate(model, test_data))
         out.log_epoch(progress)
         snapshots.save(progress.state_dict() | state)

@@ -158,7 +158,7 @@ def run_trainer(
         if not progress.trained:
             train(model, optimizer, splits[0], progress, trainers, args)
             save()  # So that a failed evaluation costs no training.
-            dist.barrier(trainers)
+            dist.barrier(trainers)  # Or an error on another rank could end the job in the middle of this save.
         # The bare head, because the trainers' shares of the held-out rows differ in length.
         progress.finish_epoch(**evaluate(HybridModel(shards, args.table_rows, head), splits[1], trainers))
         results.log_epoch(progress)

@@ -113,6 +113,7 @@ def main(rank: int, world_size: int, directory: str, args: Namespace) -> None:
         train(model, optimizer, data, progress, device, args)
         if progress.epoch % args.save_every == 0 or progress.epoch == args.total_epochs:
             out.save_checkpoint(module.state_dict())  # First, so that a failed evaluation costs nothing.
+            dist.barrier()  # Or an error on another rank could end the job in the middle of this save.
         # Shards differ in length, so use the bare module: DDP would wait for ranks that have finished.
         progress.finish_epoch(**evaluate(module, data, device, args))
         out.log_epoch(progress)

@@ -136,6 +136,7 @@ def main(args: Namespace) -> None:
             train(model, optimizer, data, progress, device, args)
         if save_is_due or snapshots.none_saved:
             save()  # So that a failed evaluation costs no training. The first is the likeliest to fail.
+            dist.barrier()  # Or an error on another rank could end the job in the middle of this save.
         # Shards differ in length, so use the bare module: DDP would wait for ranks that have finished.
         progress.finish_epoch(**evaluate(module, data, device, args))
         out.log_epoch(progress)

@@ -163,6 +163,7 @@ def main(args: Namespace) -> None:
             train(model, optimizer, data, progress, device, args, vote, save)
         if save_is_due:
             save()  # Before the evaluation, so that not even a kill in it costs any training.
+            dist.barrier()  # Or an error on another rank could end the job in the middle of this save.
         with vote.at_rest(progress, save):
             # Shards differ in length, so use the bare module: DDP would wait for ranks that have finished.
             scores = evaluate(module, data, device, args)

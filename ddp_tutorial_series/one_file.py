@@ -167,6 +167,7 @@ def main(args: argparse.Namespace) -> None:
             "SETTINGS": settings,
         }
         save_atomically(snapshot, path)
+        dist.barrier()  # The first rank to exit or fail sets torchrun on the rest, so all wait for the save.
 
     for epoch in range(step // steps_an_epoch + 1, args.epochs + 1):
         # 5. Every rank makes the same table of batches, and takes its own columns of the rows that are left.
@@ -194,7 +195,6 @@ def main(args: argparse.Namespace) -> None:
             if news[1] > 0:
                 save()
                 say(f"Stopped by SIGTERM and saved at step {step}. Run the same command to carry on.")
-                dist.all_reduce(news)  # The first exit sets torchrun on the rest, so wait for the save.
                 dist.destroy_process_group()
                 sys.exit(75)
         save()

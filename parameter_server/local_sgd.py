@@ -151,6 +151,7 @@ def main(args: Namespace) -> None:
         if not progress.trained:
             train(model, optimizer, meeting, data, progress, args)
             save()  # So that a failed evaluation costs no training.
+            dist.barrier()  # Or an error on another rank could end the job in the middle of this save.
         progress.finish_epoch(**evaluate(model, data, args))
         out.log_epoch(progress)
         save()

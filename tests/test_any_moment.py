@@ -10,7 +10,18 @@ from pathlib import Path
 
 import pytest
 
-from harness.jobs import HYBRID, LESSON_1, LESSON_3, LESSON_4, LESSON_5, RNN, until
+from harness.jobs import (
+    ALL_TO_ALL,
+    HYBRID,
+    LESSON_1,
+    LESSON_2,
+    LESSON_3,
+    LESSON_4,
+    LESSON_5,
+    LOCAL_SGD,
+    RNN,
+    until,
+)
 from harness.results import assert_close, assert_same_run, metrics, snapshot
 from harness.tasks import own_task
 
@@ -42,6 +53,17 @@ def totals(model, batch, totals=totals):
 def build_model(args, facts):
     return nn.Sequential(nn.Linear(6, 512), nn.Tanh(), nn.Dropout(), nn.Linear(512, 512), nn.Linear(512, 2))
 """
+# The disk is slow, and rank 1, which writes nothing, fails as soon as it is to score a trained model.
+LATE_BUG = """
+import os, time, torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+steps = []
+register_optimizer_step_post_hook(lambda *_: steps.append(1))
+def eval(module):
+    assert not (steps and torch.distributed.get_rank() == 1), "a late bug"
+    return module.train(False)
+torch.nn.Module.eval, os.fsync = eval, lambda _: time.sleep(0.5)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -69,17 +91,25 @@ def test_a_signal_outside_training(lesson, place, name, unbroken, launch, tmp_pa
 
 @pytest.mark.parametrize("lesson", [LESSON_3.name, LESSON_4.name, LESSON_5.name])
 def test_an_error_in_evaluation_costs_no_training(lesson, unbroken, launch, tmp_path):
-    late = "def totals(model, batch, totals=totals, calls=[]):\n    calls.append(1)\n"
-    late += "    assert len(calls) < 3, 'a late bug'\n    return totals(model, batch)"
-    assert (
-        "a late bug" in launch.torchrun(2, own_task(tmp_path, late) / lesson, 2, "--out", "out").fails().output
-    )
+    words = [own_task(tmp_path) / lesson, 2, "--out", "out"]
+    assert "a late bug" in launch.torchrun(2, *words, patch={"code": LATE_BUG}).fails().output
     assert snapshot(tmp_path / "out")["STEP"] == 37
-    launch.torchrun(2, own_task(tmp_path) / lesson, 2, "--out", "out").succeeds()
+    launch.torchrun(2, *words).succeeds()
     assert_close(tmp_path / "out", unbroken, 0)  # Lesson 3 adds up its training loss in another order.
     assert [row["test_loss"] for row in metrics(tmp_path / "out")] == [
         row["test_loss"] for row in metrics(unbroken)
     ]
+
+
+@pytest.mark.parametrize("script", [ALL_TO_ALL, LOCAL_SGD, LESSON_2], ids=lambda path: path.name)
+def test_an_error_on_another_rank_does_not_cut_a_save_short(script, small, small_table, launch, tmp_path):
+    data = [small_table, "--table_rows", 2048] if script == ALL_TO_ALL else [small]
+    words, bug = [script, "--data", *data, "--out", "out"], {"code": LATE_BUG}
+    if script == LESSON_2:
+        job, saved = launch.python(*words, "--world_size", 2, patch=bug), "checkpoint.pt"
+    else:
+        job, saved = launch.torchrun(2, *words, patch=bug), "snapshot.pt"
+    assert "a late bug" in job.fails().output and (tmp_path / "out" / saved).exists()
 
 
 @pytest.mark.parametrize("lesson", [LESSON_1.name, LESSON_3.name, LESSON_5.name])
