@@ -15,7 +15,35 @@ def forget_handlers():
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def released_together(start_processes):
+    """Hold the workers until the last is forked.
+
+    torchrun's store looks up the name of each worker that connects. A worker forked during a lookup inherits
+    glibc's resolver lock, held by a thread that it does not have, and hangs in its own first lookup.
+    """
+
+    def start(fn, **options):
+        gate, holder = os.pipe()
+
+        def worker(*arguments):
+            os.close(holder)
+            os.read(gate, 1)  # Returns when no process has `holder` open.
+            os.close(gate)
+            return fn(*arguments)
+
+        try:
+            return start_processes(worker, **options)
+        finally:
+            os.close(gate)
+            os.close(holder)
+
+    return start
+
+
 def fork_workers():
+    import torch.multiprocessing as mp
+
+    mp.start_processes = released_together(mp.start_processes)
     os.environ.update(PET_RUN_PATH="1", PET_START_METHOD="fork")  # As --run-path --start-method fork.
     os.register_at_fork(after_in_child=forget_handlers)
 
