@@ -1,5 +1,6 @@
 """What is copied or generated has not drifted from its source, and a folder needs nothing but itself."""
 
+import re
 import shutil
 
 import pytest
@@ -18,8 +19,10 @@ def test_a_folder_has_just_the_support_files_it_uses_with_the_same_bytes(folder)
     originals = {name: sync_support.original(name).read_bytes() for name in sync_support.used_by(ROOT / folder)}
     assert files(ROOT / folder / "support") == originals, "run tools/sync_support.py"
     assert not any(path.is_symlink() for path in (ROOT / folder).rglob("*"))
-    extras = "safetensors\n# For pretrained models:\ntokenizers\nhuggingface_hub\n" * (folder == LLM.name)
-    assert (ROOT / folder / "requirements.txt").read_text() == (ROOT / "requirements.txt").read_text() + extras
+    own, common = (ROOT / folder / "requirements.txt").read_text(), (ROOT / "requirements.txt").read_text()
+    extras = re.findall(r"^\w+", own.removeprefix(common), re.MULTILINE)
+    assert own.startswith(common)
+    assert extras == (["safetensors", "tokenizers", "huggingface_hub"] if folder == LLM.name else [])
 
 
 @pytest.mark.parametrize(("source", "copy"), sync_support.SAMPLES.items())

@@ -59,7 +59,14 @@ def test_a_broken_example_fails(script, result, launch, tmp_path):
 
 @pytest.mark.parametrize(
     ("line", "has"),
-    [("torch>=2.9", True), ("torch>=2.100", False), ("pytest==1", False), ("no-such-thing", False)],
+    [
+        ("torch>=2.9", True),
+        ("torch>=2.100", False),
+        ("torch>=2.9,<100", True),
+        ("torch>=1,<2", False),
+        ("pytest==1", False),
+        ("no-such-thing", False),
+    ],
 )
 def test_what_counts_as_already_installed(line, has, tmp_path):
     from tools.has_requirements import all_satisfied

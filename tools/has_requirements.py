@@ -6,7 +6,7 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
-COMPARISONS = {">=": operator.ge, "==": operator.eq}
+COMPARISONS = {">=": operator.ge, "==": operator.eq, "<": operator.lt}
 # No default run needs these, so they are not worth a second copy of PyTorch.
 OPTIONAL = ("tqdm", "tokenizers", "huggingface_hub")
 
@@ -18,12 +18,13 @@ def numbers(version: str) -> list[int]:
 def satisfied(line: str, directory: Path) -> bool:
     if line.startswith("-r "):
         return all_satisfied(directory / line.removeprefix("-r "))
-    name, *wanted = re.split("(>=|==)", line)
+    name = re.split("[<>=]", line)[0]
     try:
         version = metadata.version(name)
     except metadata.PackageNotFoundError:
         return name in OPTIONAL
-    return not wanted or COMPARISONS[wanted[0]](numbers(version), numbers(wanted[1]))
+    bounds = re.findall(r"([<>=]+)([\d.]+)", line)
+    return all(COMPARISONS[sign](numbers(version), numbers(bound)) for sign, bound in bounds)
 
 
 def all_satisfied(path: Path) -> bool:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ BYTE_FILES: dict[str, Any] = {
     "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<0x00>"},
 }
 MOST_UNNAMED_TOKENS = 1024
+INSTALL = 'pip install "tokenizers<1".'
 
 
 class Bytes:
@@ -52,7 +54,9 @@ class Pretrained(Bytes):
         try:
             import tokenizers
         except ImportError as error:
-            raise UsageError("this model's tokenizer needs a package: pip install tokenizers.") from error
+            raise UsageError(f"this model's tokenizer needs a package: {INSTALL}") from error
+        if not metadata.version("tokenizers").startswith("0."):
+            raise UsageError(f"tokenizers has another interface from version 1.0 on. Go back: {INSTALL}")
         path = directory / "tokenizer.json"
         try:
             self.inner = tokenizers.Tokenizer.from_file(str(path))
