@@ -2,60 +2,92 @@
 
     torchrun --standalone --nproc-per-node 2 --max-restarts 3 one_file.py 5 --out runs/one_file
 
-The numbered comments are the pieces that README.md goes through.
+Your own job goes into make_data, make_model and make_scheduler. README.md goes through the numbered comments.
 """
 
 import argparse
-import functools
+import atexit
+import contextlib
+import multiprocessing
+import multiprocessing.resource_tracker
 import os
+import random
 import signal
 import sys
 import threading
 import time
+import warnings
+from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
-from torch.utils.data import DataLoader, TensorDataset
+from torch.optim import Optimizer, lr_scheduler
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
-MAY_CHANGE = ("epochs", "out", "device", "timeout")  # A resume refuses a change in any other flag.
+# A resume refuses a change in any other flag.
+MAY_CHANGE = ("epochs", "out", "device", "timeout", "workers")
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
-def restart_safe_store(timeout: timedelta) -> tuple[dist.Store, int, int]:
-    # 2. After a restart, torchrun's store still holds the dead workers' addresses, so move to keys under a
-    # new token. Each rank asks for it with a random nonce, which no earlier attempt can have answered.
-    store, rank, world_size = next(dist.rendezvous("env://", timeout=timeout))
-    token, deadline = os.urandom(16).hex(), time.monotonic() + timeout.total_seconds()
-    if rank > 0:
-        store.set(f"nonce/{rank}", token)
-        token = store.get(f"answer/{token}").decode()
-    store.add(f"{token}/arrived", 1)
-    while rank == 0 and store.add(f"{token}/arrived", 0) < world_size:
-        if time.monotonic() > deadline:
-            sys.exit("error: some ranks never joined the job. Check that they started, or raise --timeout.")
-        for key in (f"nonce/{peer}" for peer in range(1, world_size)):
-            if store.check([key]):
-                store.set(f"answer/{store.get(key).decode()}", token)
-        time.sleep(0.02)
-    return dist.PrefixStore(token, store), rank, world_size
+def make_data() -> tuple[TensorDataset, TensorDataset]:
+    """Put your own Datasets here. These are points around 10 centres, the same on every rank."""
+    labels = torch.randint(10, (2901,))
+    points = torch.randn(10, 20)[labels] + torch.randn(len(labels), 20)
+    train = TensorDataset(points[:2400], labels[:2400])
+    test = TensorDataset(points[2400:], labels[2400:])
+    return train, test
+
+
+def make_model(dropout: float) -> nn.Module:
+    return nn.Sequential(nn.Linear(20, 64), nn.ReLU(), nn.Dropout(dropout), nn.Linear(64, 10))
+
+
+def make_scheduler(optimizer: Optimizer, steps_per_epoch: int, epochs: int) -> lr_scheduler.LRScheduler:
+    """It is stepped after every batch. This one lowers the rate by 5% an epoch, however long that is.
+
+    For a cosine: lr_scheduler.CosineAnnealingLR(optimizer, T_max=steps_per_epoch * epochs).
+    """
+    return lr_scheduler.ExponentialLR(optimizer, gamma=0.95 ** (1 / steps_per_epoch))
+
+
+def say(line: str) -> None:
+    if dist.get_rank() == 0:
+        with contextlib.suppress(OSError):  # Ctrl-C also ends a `tee`. That must not cost a save.
+            os.write(1, f"{line}\n".encode())
+
+
+def fail(message: str) -> NoReturn:
+    """For a mistake that every rank finds. One process of each node prints it."""
+    if os.environ.get("LOCAL_RANK", "0") == "0":
+        sys.exit(f"error: {message}")
+    sys.exit(1)
+
+
+def choose_device(name: str) -> torch.device:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    available = accelerator.type if accelerator else "cpu"
+    if name == "auto":
+        name = "cpu" if available == "mps" else available  # No backend serves MPS.
+    if name == "cpu":
+        return torch.device("cpu")
+    devices = torch.accelerator.device_count() if name == available else 0
+    if devices < int(os.environ["LOCAL_WORLD_SIZE"]):
+        fail(f"this node has {devices} {name} devices. Start as many processes, or use --device cpu.")
+    return torch.device(name, int(os.environ["LOCAL_RANK"]))
 
 
 def ddp_setup(name: str, timeout: timedelta) -> torch.device:
     if "LOCAL_WORLD_SIZE" not in os.environ:
-        sys.exit("error: this script needs torchrun. Use `torchrun --standalone` in place of `python`.")
+        fail("this script needs torchrun. Use `torchrun --standalone` in place of `python`.")
     # 1. The device comes first, by LOCAL_RANK: a group that is made before it puts every process on device 0.
-    found = torch.accelerator.current_accelerator(check_available=True)
-    kind = name if name != "auto" else found.type if found and found.type != "mps" else "cpu"
-    device = torch.device("cpu" if kind == "cpu" else f"{kind}:{os.environ['LOCAL_RANK']}")
-    if kind != "cpu":
-        devices = torch.accelerator.device_count() if found and found.type == kind else 0
-        if devices < int(os.environ["LOCAL_WORLD_SIZE"]):
-            sys.exit(f"error: this node has {devices} {kind} devices. Start as many, or use --device cpu.")
+    device = choose_device(name)
+    if device.type != "cpu":
         torch.accelerator.set_device_index(device.index)
     backend = dist.get_default_backend_for_device(device)
     if os.environ["WORLD_SIZE"] == os.environ["LOCAL_WORLD_SIZE"] and sys.platform == "linux":
@@ -68,6 +100,29 @@ def ddp_setup(name: str, timeout: timedelta) -> torch.device:
     return device
 
 
+def restart_safe_store(timeout: timedelta) -> tuple[dist.Store, int, int]:
+    # 2. After a restart, torchrun's store still holds the dead workers' addresses, so move to keys under a
+    # new token. Each rank asks for it with a random nonce, which no earlier attempt can have answered.
+    store, rank, world_size = next(dist.rendezvous("env://", timeout=timeout))
+    deadline = time.monotonic() + timeout.total_seconds()
+    if rank == 0:
+        token = os.urandom(16).hex()
+    else:
+        nonce = os.urandom(16).hex()
+        store.set(f"nonce/{rank}", nonce)
+        token = store.get(f"answer/{nonce}").decode()
+    store.add(f"{token}/arrived", 1)
+    while rank == 0 and store.add(f"{token}/arrived", 0) < world_size:
+        if time.monotonic() > deadline:
+            fail("some ranks never joined the job. Check that they started, or raise --timeout.")
+        for peer in range(1, world_size):
+            if store.check([f"nonce/{peer}"]):
+                nonce = store.get(f"nonce/{peer}").decode()
+                store.set(f"answer/{nonce}", token)
+        time.sleep(0.02)
+    return dist.PrefixStore(token, store), rank, world_size
+
+
 def exit_with_launcher(launcher: int) -> None:
     while os.getppid() == launcher:  # After kill -9, torchrun cannot end its workers itself.
         time.sleep(0.2)
@@ -75,32 +130,101 @@ def exit_with_launcher(launcher: int) -> None:
 
 
 def seed_from(*position: int) -> None:
-    # 5. Random state that follows from the position needs no saving. Seed NumPy and `random` too, if used.
-    torch.manual_seed(hash(position) % 2**63)
+    # 5. Random state that follows from the position needs no saving.
+    torch.manual_seed(hash(position) % 2**63)  # This seeds the accelerators too.
+    seed_cpu_from(*position)
 
 
-def make_data() -> tuple[TensorDataset, TensorDataset]:
-    """Put your own Datasets here. These are points around 10 centres, the same on every rank."""
-    labels = torch.randint(10, (2901,))
-    points = torch.randn(10, 20)[labels] + torch.randn(len(labels), 20)
-    return TensorDataset(points[:2400], labels[:2400]), TensorDataset(points[2400:], labels[2400:])
+def seed_cpu_from(*position: int) -> None:
+    seed = hash(position) % 2**63  # Unlike a string's, the hash of integers is the same in every process.
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    if "numpy" in sys.modules:
+        sys.modules["numpy"].random.seed(seed % 2**32)
+
+
+class SeededDataset(Dataset):
+    """5. A sample's augmentation follows from the epoch and its index, whichever process loads it."""
+
+    def __init__(self, dataset: Any, seed: int, epoch: int) -> None:
+        self.dataset = dataset
+        self.seed = seed
+        self.epoch = epoch
+
+    def __getitem__(self, index: int) -> Any:
+        seed_cpu_from(self.seed, self.epoch, index)
+        return self.dataset[index]
+
+
+def remaining_batches(samples: int, step: int, args: argparse.Namespace) -> list[list[int]]:
+    """This rank's samples, for each step from `step` to the end of its epoch."""
+    # 5. Every rank makes the same table, with a row for each step, and takes its own columns.
+    steps_per_epoch = samples // args.global_batch_size
+    epochs_done, steps_done = divmod(step, steps_per_epoch)
+    seed_from(args.seed, epochs_done + 1)
+    order = torch.randperm(samples)[: steps_per_epoch * args.global_batch_size]
+    table = order.view(steps_per_epoch, args.global_batch_size)
+    return table[steps_done:, dist.get_rank() :: dist.get_world_size()].tolist()
+
+
+def start_loading(loader: DataLoader) -> Iterator[Any]:
+    # 7. A stop signal reaches loader workers too. They inherit this block, and so live until the save.
+    if loader.num_workers > 0:
+        multiprocessing.resource_tracker.ensure_running()  # Now, because starting it lifts the block.
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    batches = iter(loader)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    return batches
+
+
+def kill_loader_workers() -> None:
+    """At its exit, Python would send them the signal that they block, and then wait for ever."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Or PyTorch reports their end as a crash.
+    for worker in multiprocessing.active_children():
+        worker.kill()
+
+
+def warm_up(model: DDP, train: Dataset, device: torch.device) -> None:
+    # 8. DDP regroups its buckets after one backward pass, which changes its rounding. Get that over first,
+    # and leave no trace of it in the gradients or in buffers such as batch-norm statistics.
+    buffers = [buffer.clone() for buffer in model.buffers()]
+    inputs, labels = next(iter(DataLoader(train, batch_size=2)))
+    F.cross_entropy(model(inputs.to(device)), labels.to(device)).backward()
+    model.zero_grad()
+    for buffer, before in zip(model.buffers(), buffers, strict=True):
+        buffer.copy_(before)
 
 
 @torch.no_grad()
-def evaluate(module: nn.Module, test: Any, device: torch.device, batch_size: int) -> list[float]:
+def evaluate(
+    module: nn.Module, test: Any, device: torch.device, batch_size: int, workers: int = 0
+) -> list[float]:
+    """The mean loss and the accuracy."""
+    module.eval()
+    for buffer in module.buffers():  # Such as batch-norm statistics: score with those that get saved.
+        dist.broadcast(buffer, src=0)
     # 3. Each sample once: DistributedSampler repeats some to make the shards equal. Since these differ in
     # length, use the bare module, because DDP would wait for ranks that have finished.
     shard = range(dist.get_rank(), len(test), dist.get_world_size())
-    for buffer in module.eval().buffers():  # Such as batch-norm statistics: score with those that get saved.
-        dist.broadcast(buffer, src=0)
-    loss, counts = torch.zeros((), device=device), torch.tensor([0, len(shard)]).to(device)
-    for inputs, labels in DataLoader(test, batch_size, sampler=shard):
-        logits, labels = module(inputs.to(device)), labels.to(device)
-        loss += F.cross_entropy(logits, labels, reduction="sum")
-        counts[0] += (logits.argmax(dim=1) == labels).sum()
-    dist.all_reduce(loss)
-    dist.all_reduce(counts)
-    return [loss.item() / counts[1].item(), counts[0].item() / counts[1].item()]
+    loader = DataLoader(test, batch_size, sampler=shard, num_workers=workers)
+    loss_sum = torch.zeros((), device=device)
+    correct = torch.zeros((), dtype=torch.int64, device=device)
+    for inputs, labels in start_loading(loader):
+        logits = module(inputs.to(device))
+        labels = labels.to(device)
+        loss_sum += F.cross_entropy(logits, labels, reduction="sum")
+        correct += (logits.argmax(dim=1) == labels).sum()
+    dist.all_reduce(loss_sum)
+    dist.all_reduce(correct)
+    return [loss_sum.item() / len(test), correct.item() / len(test)]
+
+
+def require_finite(tensors: list[Any]) -> None:
+    if not all(tensor.isfinite().all() for tensor in tensors):
+        fail(
+            "the loss or the weights are no longer finite, and were not saved. "
+            "Look for NaN in the data and the gradients, or start again with a lower --lr and another --out."
+        )
 
 
 def on_cpu(value: Any) -> Any:
@@ -113,72 +237,107 @@ def save_atomically(value: dict[str, Any], path: Path) -> None:
     # 6. A kill or a full disk in the middle of torch.save(value, path) would destroy the last good file.
     if dist.get_rank() == 0:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with open(temporary := path.with_name(f".{path.name}.tmp"), "wb") as file:
+        temporary = path.with_name(f".{path.name}.tmp")
+        with open(temporary, "wb") as file:
             torch.save(on_cpu(value), file)
             file.flush()
             os.fsync(file.fileno())
         os.replace(temporary, path)
 
 
+def load_snapshot(path: Path, settings: dict[str, str]) -> dict[str, Any] | None:
+    """Rank 0 sends it to the others, so only it needs to see the file."""
+    found: list[Any] = [None, False]
+    if dist.get_rank() == 0:
+        if path.exists():
+            found[0] = torch.load(path, map_location="cpu", weights_only=True)
+        found[1] = path.with_name("checkpoint.pt").exists()
+    dist.broadcast_object_list(found, src=0)
+    snapshot, has_checkpoint = found
+    if snapshot is None and has_checkpoint:
+        fail(f"{path.parent} has another run's checkpoint.pt. Move it away, or choose another --out.")
+    if snapshot is not None and snapshot.get("SETTINGS") != settings:
+        fail(f"{path} has the settings {snapshot.get('SETTINGS')}. Use those, or another --out.")
+    return snapshot
+
+
+def replan_schedule(snapshot: dict[str, Any], optimizer: Optimizer, scheduler: Any) -> None:
+    """Bring a new scheduler to the snapshot's step, and put its state and rates in the snapshot."""
+    # 9. The saved scheduler is planned for the old number of epochs. Past its end, a cosine rises again.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # It warns that the optimizer has not stepped.
+        for _ in range(snapshot["SCHEDULER_STATE"].get("last_epoch", snapshot["STEP"])):
+            scheduler.step()
+    old_rate = snapshot["OPTIMIZER_STATE"]["param_groups"][0]["lr"]
+    new_rate = optimizer.param_groups[0]["lr"]
+    if new_rate != old_rate:
+        say(f"note: the schedule is planned anew, so the rate goes from {old_rate:.3g} to {new_rate:.3g}.")
+    snapshot["SCHEDULER_STATE"] = scheduler.state_dict()
+    snapshot["OPTIMIZER_STATE"]["param_groups"] = optimizer.state_dict()["param_groups"]
+
+
 def main(args: argparse.Namespace) -> None:
     # 7. A handler can run in the middle of an update, so it only takes a note.
     signals: list[int] = []
-    signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda received, _frame: signals.append(received))
+    atexit.register(kill_loader_workers)
     threading.Thread(target=exit_with_launcher, args=(os.getppid(),), daemon=True).start()
     device = ddp_setup(args.device, timedelta(seconds=args.timeout))
-    rank, world_size, path = dist.get_rank(), dist.get_world_size(), args.out / "snapshot.pt"
-    say = functools.partial(print, flush=True) if rank == 0 else lambda _: None
+    rank = dist.get_rank()
+    world_size = dist.get_world_size()
     say(f"device {device} | backend {dist.get_backend()} | world size {world_size}")
 
     seed_from(args.seed)
     train, test = make_data()
     if not world_size <= args.global_batch_size <= len(train):
-        sys.exit(f"error: --global_batch_size needs a number from {world_size} to {len(train)}.")
-    module = nn.Sequential(nn.Linear(20, 64), nn.ReLU(), nn.Dropout(args.dropout), nn.Linear(64, 10)).to(device)
+        fail(f"--global_batch_size needs a number from {world_size} to {len(train)}.")
+    steps_per_epoch = len(train) // args.global_batch_size
+    workers = getattr(args, "workers", 0)
+
+    module = make_model(args.dropout).to(device)
     model = DDP(module, device_ids=None if device.type == "cpu" else [device.index])
     optimizer = torch.optim.SGD(module.parameters(), lr=args.lr, momentum=0.9)
-    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma=0.99)
+    scheduler = make_scheduler(optimizer, steps_per_epoch, args.epochs)
+    warm_up(model, train, device)
 
-    # 8. DDP regroups its buckets after one backward pass, which changes its rounding. Get that over first.
-    inputs, labels = next(iter(DataLoader(train, batch_size=2)))
-    F.cross_entropy(model(inputs.to(device)), labels.to(device)).backward()
-
-    # 4. Everything that the loop changes is in the snapshot. Only rank 0 needs to see the file.
+    # 4. Everything that the loop changes is in the snapshot.
+    path = args.out / "snapshot.pt"
     settings = {name: str(value) for name, value in vars(args).items() if name not in MAY_CHANGE}
-    step, steps_an_epoch = 0, len(train) // args.global_batch_size
-    found = [torch.load(path, map_location="cpu", weights_only=True) if rank == 0 and path.exists() else None]
-    dist.broadcast_object_list(found, src=0)
-    if snapshot := found.pop():
-        if snapshot.get("SETTINGS") != settings:
-            sys.exit(f"error: {path} has the settings {snapshot.get('SETTINGS')}. Use those, or another --out.")
-        module.load_state_dict(snapshot.pop("MODEL_STATE"))
-        optimizer.load_state_dict(snapshot.pop("OPTIMIZER_STATE"))
-        scheduler.load_state_dict(snapshot["SCHEDULER_STATE"])
+    step = 0
+    snapshot = load_snapshot(path, settings)
+    if snapshot is not None:
         step = snapshot["STEP"]
         say(f"Resuming from {path}: step {step}.")
+        if step >= steps_per_epoch * args.epochs:
+            say("Nothing to train: the job is already finished. Ask for more epochs to carry on.")
+        elif snapshot.get("TOTAL_STEPS") != steps_per_epoch * args.epochs:
+            replan_schedule(snapshot, optimizer, scheduler)
+        module.load_state_dict(snapshot.pop("MODEL_STATE"))
+        optimizer.load_state_dict(snapshot.pop("OPTIMIZER_STATE"))
+        scheduler.load_state_dict(snapshot.pop("SCHEDULER_STATE"))
 
     def save() -> None:
+        # A finite loss can have a gradient that is not. The weights are the same on every rank.
+        require_finite(list(module.parameters()))
         snapshot = {
             "MODEL_STATE": module.state_dict(),
             "OPTIMIZER_STATE": optimizer.state_dict(),
             "SCHEDULER_STATE": scheduler.state_dict(),
             "STEP": step,
-            "EPOCHS_RUN": step // steps_an_epoch,
+            "TOTAL_STEPS": steps_per_epoch * args.epochs,
+            "EPOCHS_RUN": step // steps_per_epoch,
             "SETTINGS": settings,
         }
         save_atomically(snapshot, path)
         dist.barrier()  # The first rank to exit or fail sets torchrun on the rest, so all wait for the save.
 
-    for epoch in range(step // steps_an_epoch + 1, args.epochs + 1):
-        # 5. Every rank makes the same table of batches, and takes its own columns of the rows that are left.
-        seed_from(args.seed, epoch)
-        table = torch.randperm(len(train))[: steps_an_epoch * args.global_batch_size].view(steps_an_epoch, -1)
-        mine = table[step % steps_an_epoch :, rank::world_size].tolist()
-        batches = iter(DataLoader(train, batch_sampler=mine))
+    for epoch in range(step // steps_per_epoch + 1, args.epochs + 1):
+        batches = remaining_batches(len(train), step, args)
+        loader = DataLoader(SeededDataset(train, args.seed, epoch), batch_sampler=batches, num_workers=workers)
         model.train()
-        for _ in mine:
-            seed_from(args.seed, step, rank)  # Before the batch is fetched, so that augmentation repeats too.
-            inputs, labels = next(batches)
+        for inputs, labels in start_loading(loader):
+            seed_from(args.seed, step, rank)  # For dropout.
             loss = F.cross_entropy(model(inputs.to(device)), labels.to(device), reduction="sum")
             optimizer.zero_grad()
             # DDP averages over ranks. This makes it the mean over samples, even when their shares are unequal.
@@ -187,19 +346,21 @@ def main(args: argparse.Namespace) -> None:
             scheduler.step()
             step += 1
 
-            # 7. All ranks must stop at the same step, so they add up their notes, and their losses with them.
-            news = torch.stack([loss.detach(), torch.tensor(float(len(signals))).to(device)])
-            dist.all_reduce(news)
-            if not news[0].isfinite():
-                sys.exit("error: the loss is no longer finite, so nothing was saved. Lower --lr.")
-            if news[1] > 0:
+            # 7. All ranks must stop at the same step, so they add up their signals, and their losses with them.
+            signalled = torch.tensor(float(len(signals))).to(device)
+            totals = torch.stack([loss.detach(), signalled])
+            dist.all_reduce(totals)
+            total_loss, total_signals = totals.cpu()
+            require_finite([total_loss])
+            if total_signals > 0:
                 save()
-                say(f"Stopped by SIGTERM and saved at step {step}. Run the same command to carry on.")
+                say(f"Stopped by a signal and saved at step {step}. Run the same command to carry on.")
                 dist.destroy_process_group()
                 sys.exit(75)
         save()
-        test_loss, accuracy = evaluate(module, test, device, len(mine[0]))
-        say(f"epoch {epoch} | test loss {test_loss:.4f} | accuracy {accuracy:.2%}")
+        test_loss, accuracy = evaluate(module, test, device, len(batches[0]), workers)
+        rate = optimizer.param_groups[0]["lr"]
+        say(f"epoch {epoch} | test loss {test_loss:.4f} | accuracy {accuracy:.2%} | lr {rate:.3g}")
 
     save_atomically(module.state_dict(), args.out / "checkpoint.pt")
     dist.barrier()  # No rank leaves while another may still need its connections.
@@ -215,6 +376,7 @@ if __name__ == "__main__":
     parser.add_argument("--lr", type=float, default=0.02, help="starting learning rate")
     parser.add_argument("--dropout", type=float, default=0.0, help="share of units to drop")
     parser.add_argument("--seed", type=int, default=0, help="fixes data, weights, order and dropout")
+    parser.add_argument("--workers", type=int, default=0, help="data loaders for each rank")
     parser.add_argument("--device", default="auto", help="auto, cpu, or a type of accelerator")
     parser.add_argument("--timeout", type=float, default=300, help="most seconds to wait for a peer")
     main(parser.parse_args())
