@@ -46,7 +46,11 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--out", type=Path, help="(default: runs/benchmark-DEVICE)")
     parser.add_argument("--rounds", type=int, default=5, help="most for a comparison (default: 5)")
     parser.add_argument(
-        "--only", nargs="*", choices=COMPARISONS, help="measure these, and keep the rest of --out"
+        "--only",
+        nargs="*",
+        action="extend",
+        choices=COMPARISONS,
+        help="measure these, and keep the rest of --out",
     )
     parser.add_argument("--device", default="cpu", help="an accelerator type runs the single-device rows")
     mode = parser.add_mutually_exclusive_group()

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from kinds import KINDS, name_and_kind
-from support.cli import SAMPLE_DATA, Parser, count, up_to
+from support.cli import SAMPLE_DATA, Once, Parser, count, up_to
 from table import add_format_arguments
 
 OPTIMIZERS = {"adagrad": torch.optim.Adagrad, "sgd": torch.optim.SGD}  # Adam takes no sparse gradients.
@@ -17,7 +17,9 @@ def add_arguments(parser: Parser) -> None:
         "--data", type=Path, default=SAMPLE_DATA / "topics.csv", help="CSV or TSV, gzipped or not"
     )
     parser.add_argument("--test_data", type=Path, help="held-out table (default: a fifth of --data)")
-    parser.add_argument("--label", help="column to predict (default: label, class, category or target)")
+    parser.add_argument(
+        "--label", action=Once, help="column to predict (default: label, class, category or target)"
+    )
     parser.add_argument("--columns", nargs="+", help="columns to predict it from (default: all others)")
     parser.add_argument("--kinds", nargs="+", type=name_and_kind, help=f"COLUMN=KIND, from {', '.join(KINDS)}")
     add_format_arguments(parser)

@@ -147,8 +147,8 @@ def main(args: Namespace) -> None:
     if snapshot := snapshots.load_newest(into=module.state_dict()):
         module.load_state_dict(snapshot.pop("MODEL_STATE"))
         load_optimizer(optimizer, snapshot.pop("OPTIMIZER_STATE"))
-        best.state = snapshot.get("BEST", {})
         progress = snapshots.resume(snapshot, args.total_epochs, mid_epoch=True)
+        best.resume(snapshot.get("BEST", {}), progress, module.state_dict())
 
     def save() -> None:
         snapshot = progress.state_dict()

@@ -180,8 +180,8 @@ def main(args: Namespace) -> None:
         load_optimizer(optimizer, snapshot.pop("OPTIMIZER_STATE"))
         if snapshot.get("SCALER_STATE"):
             scaler.load_state_dict(snapshot["SCALER_STATE"])
-        best.state = snapshot.get("BEST", {})
         progress = snapshots.resume(snapshot, args.total_epochs, mid_epoch=True)
+        best.resume(snapshot.get("BEST", {}), progress, module.state_dict())
 
     def save() -> None:
         snapshot = progress.state_dict()

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 
 from llama import Cache, Config, Llama
-from support.cli import Parser, non_negative, one_line_errors, up_to, whole
+from support.cli import Once, Parser, non_negative, one_line_errors, up_to, whole
 from support.devices import single_device
 from support.errors import UsageError
 from support.export import exported_model
@@ -56,7 +56,7 @@ def main(args: Namespace) -> None:
 def arguments() -> Parser:
     parser = Parser(__doc__)
     parser.add_argument("run", help="the --out of a training run, a Llama's directory, or its name on the hub")
-    parser.add_argument("--prompt", default="", help="text to continue")
+    parser.add_argument("--prompt", action=Once, default="", help="text to continue")
     parser.add_argument("--tokens", type=up_to(2**20), default=100, help="most tokens to add")
     parser.add_argument("--temperature", type=non_negative, default=0.8, help="0 takes the likeliest token")
     parser.add_argument("--seed", type=whole, default=0, help="fixes the random choices")

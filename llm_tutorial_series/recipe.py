@@ -45,7 +45,7 @@ def add_arguments(parser: Parser) -> None:
     add("--data", type=Path, default=SAMPLE_DATA / "sentences.txt", help="plain text, or JSON lines")
     add("--test_data", type=Path, help="held-out file (default: a tenth of --data)")
     add("--encoding", help="text encoding of those files (default: UTF-8)")
-    add("--cache_dir", type=Path, help="where their tokens are kept (default: OUT/tokens)")
+    add("--cache_dir", action="store", type=Path, help="where their tokens are kept (default: OUT/tokens)")
     add("--seq_len", type=up_to(2**20), default=128, help="tokens in a sequence")
     add("--global_batch_size", type=up_to(2**20), default=16, help="sequences in a step, over all ranks")
     add("--accumulate", type=count, default=1, help="forward and backward passes that a step is split into")

@@ -19,7 +19,7 @@ from torch.distributed import rpc
 
 from sparse_rpc.device_maps import device_maps, server_device
 from sparse_rpc.metrics import Metrics
-from sparse_rpc.report import Findings, findings, report
+from sparse_rpc.report import Findings, findings, report, require_own_report
 from sparse_rpc.servers import SERVERS
 from sparse_rpc.trainers import TRAINERS
 from sparse_rpc.workload import make_batch
@@ -100,7 +100,9 @@ def main(args: Namespace) -> None:
     group = dist.new_group(list(trainer_ranks), timeout, backend, device_id=bound)
 
     with watching_peers(args.timeout) as everyone:
-        results = RunDirectory(args, {}, writer=rank == 0)
+        results = RunDirectory(args, {}, writer=rank == 0, results=())
+        if results.writer:
+            require_own_report(args.out)
         metrics = Metrics(args.warm_up)
         if is_server:
             publish(SERVERS[args.server](len(trainer_ranks), device, metrics))
@@ -133,7 +135,11 @@ def arguments() -> Parser:
     parser.add_argument("--lr", type=positive, default=0.5, help="learning rate of SGD")
     parser.add_argument("--seed", type=whole, default=0, help="fixes weights and batches")
     parser.add_argument(
-        "--out", type=Path, default="runs/sparse_rpc_benchmark", help="directory for benchmark.json"
+        "--out",
+        action="store",
+        type=Path,
+        default="runs/sparse_rpc_benchmark",
+        help="directory for benchmark.json",
     )
     add_by_hand_arguments(parser)
     parser.uses_memory("table_rows", "embedding_dim", "batch_size")

@@ -11,7 +11,7 @@ import torch
 
 from corpus import END_OF_LINE, join_words, split_words
 from rnn import LanguageModel
-from support.cli import Parser, count, positive, whole
+from support.cli import Once, Parser, count, positive, whole
 from support.devices import single_device
 from support.errors import one_line_errors
 from support.finished_run import RUN_HELP, load_run, load_weights
@@ -46,7 +46,7 @@ def main(args: Namespace) -> None:
 def arguments() -> Parser:
     parser = Parser(__doc__)
     parser.add_argument("run_dir", type=Path, help=RUN_HELP)
-    parser.add_argument("--prompt", default="", help="text to continue")
+    parser.add_argument("--prompt", action=Once, default="", help="text to continue")
     parser.add_argument("--words", type=count, default=40, help="words to add")
     parser.add_argument("--temperature", type=positive, default=0.8, help="lower is more predictable")
     parser.add_argument("--seed", type=whole, default=0, help="fixes the choices")

@@ -79,6 +79,38 @@ def test_the_cache_is_used_until_the_source_changes(tmp_path, capsys):
     assert tokens(tmp_path, "abc", "a.txt").tokens().tolist() == [0, *b"abc"]
 
 
+@pytest.mark.parametrize("suffix", [".tokens", ".index", ".json"])
+def test_a_cache_that_is_damaged_but_keeps_its_size_is_made_again(suffix, tmp_path, capsys):
+    content = '{"prompt": "ab", "completion": "cd"}\n' * 50
+    first = tokens(tmp_path, content)
+    whole = (path := first.path.with_suffix(suffix)).read_bytes()
+    path.write_bytes(whole[:8].ljust(len(whole), b"\0"))
+    assert tokens(tmp_path, content) == first and path.read_bytes() == whole
+    assert "is damaged, so it is made again" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("rewritten", [b"other text\n", b"\xff\xfe\xfd"], ids=["text", "not text"])
+@pytest.mark.parametrize("put_back", [False, True])
+def test_text_that_is_rewritten_while_it_is_tokenised_is_refused(rewritten, put_back, tmp_path):
+    text, path = b"some text\n" * 50_000, tmp_path / "a.txt"
+
+    class Meddling(Bytes):
+        calls = 0
+
+        def encode(self, texts, as_start=False):
+            self.calls += 1
+            if self.calls == 2:
+                path.write_bytes(rewritten * 200_000)
+            if self.calls == 4 and put_back:
+                path.write_bytes(text)
+            return super().encode(texts, as_start)
+
+    path.write_bytes(text)
+    with pytest.raises(UsageError, match="changed while it was tokenised"):
+        tokenise(path, None, Meddling(), tmp_path / "cache")
+    assert tokens(tmp_path, text, "a.txt").tokens().tolist() == [0, *text]
+
+
 def test_only_completions_count_and_cuts_are_told(llama_job, launch, tmp_path):
     path = write_examples(tmp_path / "test.jsonl", 20)
     job = launch.torchrun(3, FSDP, *llama_job(), "--test_data", path, "--out", "out").succeeds()

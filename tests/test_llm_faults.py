@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from harness.jobs import ALONE, FSDP, PIPELINE, ROOT, all_succeed, listening_addresses
+from harness.jobs import ALONE, FSDP, PIPELINE, ROOT, all_succeed, listening_addresses, with_value
 from harness.llamas import assert_same_model, exported, write_examples
 from harness.results import metrics
 
@@ -51,11 +51,10 @@ def test_a_finished_job_is_left_alone_or_extended(finished, words, launch):
     assert snapshots(finished) == [4, 6] and [row["step"] for row in metrics(finished)] == [3, 6]
     assert "Nothing to train" in launch.torchrun(2, FSDP, *words).succeeds().stdout
     launch.torchrun(2, FSDP, *words, "--seed", 1).refuses("--seed 0, not 1")
-    launch.torchrun(2, FSDP, *words, "--data", write_examples(finished.with_name("b.jsonl"), 99)).refuses(
-        "other data"
-    )
+    other_data = with_value(words, "--data", write_examples(finished.with_name("b.jsonl"), 99))
+    launch.torchrun(2, FSDP, *other_data).refuses("other data")
     assert everything_in(finished) == before
-    launch.python(ALONE, *words, "--steps", 8, "--data", "b.jsonl", "--allow_changed_data").succeeds()
+    launch.python(ALONE, *other_data, "--steps", 8, "--allow_changed_data").succeeds()
     assert [row["step"] for row in metrics(finished)] == [3, 6, 8] and (finished / "previous/model").is_dir()
 
 
@@ -122,6 +121,17 @@ def test_a_damaged_snapshot_gives_way_to_the_one_before(finished, unbroken, word
     (finished / "snapshots/step-4/__0_0.distcp").unlink()
     launch.torchrun(2, FSDP, *words).refuses("every snapshot", "damaged")
     assert snapshots(finished) == [4, 6] and list(finished.glob("snapshots/damaged-step-6-*"))
+
+
+@pytest.mark.parametrize("lost", ["__1_0.distcp*", "progress.json*", ".metadata*"])
+def test_a_partial_copy_gives_way_to_the_one_before(lost, finished, unbroken, words, launch):
+    files = list((finished / "snapshots/step-6").glob(lost))
+    assert len(files) == 2  # With its checksum.
+    for path in files:
+        path.unlink()
+    job = launch.torchrun(2, FSDP, *words).succeeds()
+    assert "step-6 is damaged" in job.stdout and "Resuming from out/snapshots/step-4" in job.stdout
+    assert_same_model(finished, unbroken, 0)
 
 
 def test_a_loss_that_is_not_finite_is_never_saved(words, launch, tmp_path):

@@ -105,6 +105,28 @@ def test_missing_damaged_and_oversized_models(llama_job, launch, tmp_path):
     launch.python(ALONE, *llama_job(), "--model", "model", "--from_scratch").succeeds()
 
 
+@pytest.mark.parametrize(
+    ("index", "cause"),
+    [(None, "holds no weights"), ({"weight_map": {}}, "holds no weights"), ({"metadata": {}}, "no weight_map")],
+    ids=["no tensors", "an empty map", "no map"],
+)
+def test_a_model_without_weights_is_not_trained_from_scratch(index, cause, llama_job, launch, tmp_path):
+    model = shutil.copytree(llama_job()[1], tmp_path / "model")
+    if index is None:
+        save_file({}, model / "model.safetensors")
+    else:
+        (model / "model.safetensors").unlink()
+        (model / "model.safetensors.index.json").write_text(json.dumps(index))
+    launch.python(ALONE, *llama_job(), "--model", "model").refuses(cause)
+    launch.python(GENERATE, "model").refuses(cause)
+
+
+def test_tokenizers_1_gets_one_line(llama_job, launch):
+    code = "from importlib import metadata as m; real = m.version\n"
+    code += "m.version = lambda name: '1.0.1' if name == 'tokenizers' else real(name)"
+    launch.python(ALONE, *llama_job(), patch={"code": code}).refuses('pip install "tokenizers<1"')
+
+
 @pytest.mark.parametrize("pretrained", [True, False])
 @pytest.mark.quick
 def test_transformers_writes_the_same_text_from_an_export(pretrained, llama_job, small_text, launch, tmp_path):

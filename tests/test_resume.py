@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from harness.images import write_folders, write_idx
-from harness.jobs import LESSON_1, LESSON_3
+from harness.jobs import LESSON_1, LESSON_3, with_value
 from harness.results import assert_same_run, contents, metrics, snapshot
 
 
@@ -146,7 +146,7 @@ def test_another_job_cannot_take_over_a_snapshot(finished, words, launch, tmp_pa
     with open(other / "train-images-idx3-ubyte", "r+b") as file:
         file.seek(100)
         file.write(b"one image differs")
-    launch.torchrun(2, LESSON_3, 4, *words, "--data", other).refuses("snapshot.pt", "other data")
+    launch.torchrun(2, LESSON_3, 4, *with_value(words, "--data", other)).refuses("snapshot.pt", "other data")
     launch.torchrun(2, LESSON_3, 4, *words, "--model", "mlp").refuses("snapshot.pt", "--model cnn")
     launch.python(LESSON_1, *words).refuses("snapshot.pt", "another job")
     assert contents(finished) == before

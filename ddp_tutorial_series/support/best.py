@@ -1,9 +1,12 @@
 """Keep the weights of the best epoch in best.pt, and tell when a job has stopped getting better."""
 
+import itertools
+from pathlib import Path
 from typing import Any
 
 from .cli import Parser, count
 from .errors import UsageError
+from .files import add_name, cannot_write, checksum
 from .printing import Percent, say
 from .progress import Progress
 from .run_directory import RunDirectory
@@ -24,20 +27,41 @@ class Best:
         parser.add_argument("--patience", type=count, help="stop after this many epochs with no new best")
         parser.may_change("best", "patience")
 
+    def resume(self, state: dict[str, Any], progress: Progress, weights: dict[str, Any]) -> None:
+        """The loaded weights compete too, since they may have been trained without --best."""
+        self.state = state
+        just_evaluated = progress.history and progress.samples == 0
+        if just_evaluated and progress.epochs_run < self.out.args.total_epochs:
+            self.keep_if_better(progress, weights)
+
     def keep_if_better(self, progress: Progress, weights: dict[str, Any]) -> bool:
         if self.goal is None:
             return False
         name, _, way = self.goal.rpartition(":")
-        if self.state.get("goal") != self.goal:  # Earlier epochs' weights are gone, so they cannot compete.
+        if self.state.get("score") is None and self.state.get("goal") != self.goal:
             self.state = {"goal": self.goal, "epoch": progress.epochs_run - 1, "score": None}
-            if self.out.writer:
-                self.out.set_aside("best.pt")
+        elif self.state["goal"] != self.goal:  # best.pt competes with what its epoch scored by the new goal.
+            self.state |= {"goal": self.goal, "score": progress.history[self.state["epoch"] - 1].get(name)}
         score, before = progress.history[-1].get(name), self.state["score"]
         if score is None or (before is not None and (score >= before if way == "min" else score <= before)):
             return False
         self.state |= {"epoch": progress.epochs_run, "score": score}
-        self.out.save_checkpoint(weights, "best.pt")
+        if self.out.writer:
+            self._replace(self.out.path / "best.pt", weights)
         return True
+
+    def _replace(self, path: Path, weights: dict[str, Any]) -> None:
+        """Only the file that we chose by this goal is known to be worse. Any other is kept."""
+        try:
+            if path.exists() and self.state.get("file") != [self.goal, checksum(path).decode()]:
+                names = (path.with_name(f"best.earlier-{number}.pt") for number in itertools.count(1))
+                kept = next(name for name in names if not name.exists())
+                add_name(path, kept)
+                say(f"note: {path} may be the better model, or better by another score. It is kept as {kept}.")
+            self.out.save_checkpoint(weights, path.name)
+            self.state["file"] = [self.goal, checksum(path).decode()]
+        except OSError as error:
+            raise cannot_write(path, error) from error
 
     def out_of_patience(self, progress: Progress) -> bool:
         if not self.patience or self.state.get("goal") != self.goal:

@@ -42,6 +42,8 @@ def load_run(directory: Path, needs: str) -> tuple[dict[str, Any], dict[str, tor
         weights = load_tensors(named, FIX)
         return run, weights.get("MODEL_STATE", weights)
 
+    if (best := directory / "best.pt").exists():
+        note(f"using the run's newest weights, and not {best}. To use that, name it in place of {directory}.")
     checkpoint, snapshot = directory / "checkpoint.pt", directory / "snapshot.pt"
     weights = load_tensors(checkpoint, FIX) if checkpoint.exists() or not snapshot.exists() else {}
     # A run that was stopped has no checkpoint, or only that of an earlier, shorter run.

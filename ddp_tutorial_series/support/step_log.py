@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from .divergence import Divergence
 from .errors import one_line_errors
 from .printing import SECONDS_BETWEEN_LINES, progress_bar, say, speaks
 from .progress import Progress
@@ -25,6 +26,7 @@ class StepLog:
         self.progress, self.steps, self.later_epochs = progress, steps, epochs - progress.epoch
         self.bar, self.board = progress_bar(steps, f"epoch {progress.epoch}"), steps_board(args, progress.step)
         self.done, self.loss_sum, self.rate = 0, 0.0, 0.0
+        self.args = args
         self.unread: list[tuple[Any, int, float]] = []
         self.recent: list[float] = []  # Each step's mean loss, since the last line.
         self.since, self.samples_then = time.perf_counter(), progress.samples
@@ -49,7 +51,9 @@ class StepLog:
     def read_losses(self) -> None:
         for step, (loss, samples, rate) in enumerate(self.unread, self.progress.step - len(self.unread) + 1):
             if not math.isfinite(loss := float(loss)):
-                require_finite([loss], {})
+                require_finite([loss], {}, Divergence(self.args).advice)
+            if self.progress.first_loss is None and not self.progress.history:
+                self.progress.first_loss = loss / samples
             self.loss_sum += loss
             self.recent.append(loss / samples)
             if self.board:

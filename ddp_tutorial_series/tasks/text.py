@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
-from support.cli import SAMPLE_DATA, Parser, count, fraction, non_negative, up_to
+from support.cli import SAMPLE_DATA, Once, Parser, count, fraction, non_negative, up_to
 from support.columns import read_columns
 from support.data import Data
 from support.errors import UsageError
@@ -37,8 +37,10 @@ PADDING, UNKNOWN, WIDTH = 0, 1, 128
 def add_arguments(parser: Parser) -> None:
     parser.add_argument("--data", type=Path, default=SAMPLE, help="CSV file with a header")
     parser.add_argument("--test_data", type=Path, help="held-out file (default: a fifth of --data)")
-    parser.add_argument("--text", help=f"the column to read (default: {', '.join(TEXT_NAMES)})")
-    parser.add_argument("--label", help=f"the column to predict (default: {', '.join(LABEL_NAMES)})")
+    parser.add_argument("--text", action=Once, help=f"the column to read (default: {', '.join(TEXT_NAMES)})")
+    parser.add_argument(
+        "--label", action=Once, help=f"the column to predict (default: {', '.join(LABEL_NAMES)})"
+    )
     parser.add_argument("--encoding", help="for a file without a byte-order mark (default: UTF-8)")
     parser.add_argument("--most_words", type=up_to(100_000), default=64, help="longer texts are cut")
     parser.add_argument("--vocab_size", type=count, default=20_000, help="the commonest words are kept")

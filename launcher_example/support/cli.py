@@ -44,9 +44,28 @@ class Formatter(argparse.RawDescriptionHelpFormatter, argparse.ArgumentDefaultsH
     """Keeps the lines of a script's docstring, and shows defaults."""
 
 
+class Once(argparse.Action):
+    """For a flag that names one input. argparse would drop all but the last in silence."""
+
+    def __call__(self, parser: Any, args: argparse.Namespace, value: Any, flag: str | None = None) -> None:
+        before = getattr(args, self.dest)
+        if before is not self.default and before != value:
+            parser.error(f"{flag} takes one value, but was given {before} and then {value}. Give it once")
+        setattr(args, self.dest, value)
+
+
+class Extend(argparse.Action):
+    """For a flag that takes a list. Unlike argparse's "extend", it replaces the default."""
+
+    def __call__(self, parser: Any, args: argparse.Namespace, values: Any, flag: str | None = None) -> None:
+        before = getattr(args, self.dest)
+        setattr(args, self.dest, values if before is self.default else [*before, *values])
+
+
 class Parser(argparse.ArgumentParser):
     """Takes `--a_flag` and `--a-flag` alike, shows defaults, and reports a mistake in one line.
 
+    A repeated flag drops no data: lists are joined, and a second path is refused. Of a setting, the last wins.
     A resume refuses a change in any setting, unless it is declared with `may_change` or `per_node`.
     """
 
@@ -59,6 +78,10 @@ class Parser(argparse.ArgumentParser):
     def add_argument(self, *names: Any, **options: Any) -> argparse.Action:
         flags = [name[2:] for name in names if name.startswith("--")]
         spellings = [f"--{flag.replace(*swap)}" for flag in flags for swap in (("_", "-"), ("-", "_"))]
+        if flags and options.get("nargs") in ("+", "*"):
+            options.setdefault("action", Extend)
+        elif flags and (options.get("type") is Path or flags[0].endswith("data")):
+            options.setdefault("action", Once)
         action = super().add_argument(*dict.fromkeys([*names, *spellings]), **options)
         if not action.option_strings:
             self.rules["positional"].append(action.dest)
@@ -102,7 +125,7 @@ class Parser(argparse.ArgumentParser):
 
     def add_out(self) -> None:
         out = Path("runs") / Path(sys.argv[0]).stem
-        self.add_argument("--out", type=Path, default=out, help="directory for the results")
+        self.add_argument("--out", action="store", type=Path, default=out, help="directory for the results")
         self.add_argument("--tensorboard", action="store_true", help="also log to OUT/tensorboard")
         self.per_node("out", "tensorboard")
 

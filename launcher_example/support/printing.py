@@ -15,6 +15,33 @@ class Percent(float):
     """A score from 0 to 1 that is printed as a percentage. In metrics.jsonl it is the plain number."""
 
 
+class ForgivingStream:
+    """Passes text on for as long as the stream takes it."""
+
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def write(self, text: str) -> int:
+        with contextlib.suppress(OSError):
+            self.stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with contextlib.suppress(OSError):
+            self.stream.flush()
+
+
+def survive_closed_output() -> None:
+    """From here on, no print in this process can fail. Ctrl-C also ends a `tee`, and a save must outlast it."""
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name)
+        if stream is not None and not isinstance(stream, ForgivingStream):
+            setattr(sys, name, ForgivingStream(stream))
+
+
 def speaks() -> bool:
     return int(os.environ.get("RANK", 0)) == 0
 

@@ -1,6 +1,5 @@
 """Write OUT/model in Hugging Face's format, a file for each layer, so that no rank holds the whole of it."""
 
-import filecmp
 import itertools
 import json
 import logging
@@ -16,9 +15,10 @@ from safetensors.torch import save_file
 from torch.distributed.tensor import DTensor
 
 from .collectives import gather
+from .each_node import once_a_node
 from .errors import UsageError
 from .files import cannot_write, write_atomically
-from .llama_config import read_json
+from .model_directory import exported_step, install_export
 from .model_source import INDEX, Source, hub_name
 from .printing import note, say
 from .run_directory import RunDirectory
@@ -27,10 +27,6 @@ from .snapshot_directories import complete_snapshots, sync
 
 def part_of(name: str) -> str:
     return re.sub(r"^(layers\.\d+|\w+).*", r"\1", name)
-
-
-def exported_step(model: Path) -> int | None:
-    return read_json(model / INDEX).get("metadata", {}).get("step") if (model / INDEX).exists() else None
 
 
 @torch.no_grad()
@@ -58,7 +54,7 @@ def export_model(weights: dict[str, Any], source: Source, out: RunDirectory, ste
             sizes = {name: size for theirs in held for name, size in theirs.items()}
             index = {"weight_map": {hub_name(name): files[part_of(name)] for name in sizes}}
             describe(temporary, source, index | {"metadata": {"total_size": sum(sizes.values()), "step": step}})
-            put_in_place(temporary, out)
+        once_a_node(lambda: put_in_place(temporary, out), timeout)  # Checksums may take longer than that.
     except OSError as error:
         raise cannot_write(model, error) from error
     except SafetensorError as error:
@@ -82,16 +78,8 @@ def describe(directory: Path, source: Source, index: dict[str, Any]) -> None:
 
 
 def put_in_place(new: Path, out: RunDirectory) -> None:
-    """An earlier model is kept, one back. A finished job that is run again changes nothing."""
-    model, names = out.path / "model", [path.name for path in new.iterdir()]
-    if filecmp.cmpfiles(new, model, names, shallow=False)[0] == names:
-        shutil.rmtree(new)
-        return
-    if model.exists():
-        shutil.rmtree(out.path / "previous/model", ignore_errors=True)
-        out.set_aside("model")
-        say(f"note: the model that was there before is now in {out.path / 'previous/model'}.")
-    new.rename(model)
+    if out.writer:
+        install_export(new, out.path)
 
 
 def exported_model(run: str) -> str | Path:
@@ -99,9 +87,10 @@ def exported_model(run: str) -> str | Path:
     directory = Path(run).expanduser()
     newest = max(complete_snapshots(directory / "snapshots"), default=0)
     fix = f"Run its command again to finish it, or with --steps {newest} to export it as it is."
-    if not (model := directory / "model").is_dir():
-        if newest:
-            raise UsageError(f"{directory} was stopped before it exported a model. {fix}")
+    model = directory / "model"
+    if newest and not any((model / name).exists() for name in (INDEX, "model.safetensors")):
+        raise UsageError(f"{directory} was stopped before it exported a model. {fix}")
+    if not model.is_dir():
         return directory if directory.is_dir() else run
     if newest and exported_step(model) != newest:
         note(f"{model} is not from the run's newest snapshot. {fix}")

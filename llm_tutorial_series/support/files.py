@@ -2,12 +2,14 @@
 
 import contextlib
 import errno
+import json
 import os
 import pickle
 import shutil
 import sys
 import zipfile
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -62,6 +64,30 @@ def add_name(path: Path, name: Path) -> None:
     except OSError:  # Not every file system has hard links.
         shutil.copyfile(path, temporary)
     os.replace(temporary, name)
+    temporary.unlink(missing_ok=True)  # A rename does nothing if both were names of one file already.
+
+
+def checksum(path: Path) -> bytes:
+    total = 0
+    with open(path, "rb") as file:
+        while chunk := file.read(1 << 20):
+            total = zlib.crc32(chunk, total)
+    return f"{total:08x}\n".encode()
+
+
+def is_json_with(path: Path, keys: Iterable[str]) -> bool:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return False
+    return isinstance(content, dict) and all(key in content for key in keys)
+
+
+def not_ours(path: Path) -> UsageError:
+    return UsageError(
+        f"{path} is in the way of this run's results, and is not a file as these examples wrote it. "
+        "Move it away, or choose another --out."
+    )
 
 
 def cannot_write(path: Path, error: OSError) -> UsageError:

@@ -6,6 +6,7 @@ from typing import Any
 
 from .errors import UsageError
 
+INDEX = "model.safetensors.index.json"
 SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 PRESETS = {
     "tiny": (128, 384, 4, 8, 4),

@@ -12,15 +12,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from safetensors import SafetensorError, safe_open
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from .each_node import once_a_node
 from .errors import UsageError
-from .llama_config import PRESETS, preset_config, read_json, shape_of
+from .llama_config import INDEX, PRESETS, preset_config, read_json, shape_of
+from .model_directory import require_another_source, require_room
 from .tokenizing import Bytes, byte_files, read_tokenizer
 
-INDEX = "model.safetensors.index.json"
 COMPANIONS = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"]
 COMPANIONS += ["tokenizer.model", "vocab.json", "merges.txt", "chat_template.jinja", "generation_config.json"]
 COMPANIONS += ["LICENSE", "LICENSE.txt", "USE_POLICY.md"]
@@ -96,13 +97,14 @@ def open_model(args: Namespace) -> Source:
         source = read_shape(args.model)
     else:
         directory = once_a_node(lambda: fetch(args.model, not args.from_scratch), args.timeout)
-        if directory.resolve() == (args.out / "model").resolve():
-            raise UsageError(f"this run would replace {directory}, which it starts from. Choose another --out.")
+        require_another_source(args.out, directory)
         source = read_model(directory, weights=not args.from_scratch)
     if args.seq_len > source.longest:
         raise UsageError(
             f"--seq_len {args.seq_len} is over the {source.longest:,} tokens that this model reads."
         )
+    # Now, and not only at the export, when all the training is done.
+    once_a_node(lambda: dist.get_rank() == 0 and require_room(args.out, source.companions), args.timeout)
     return source
 
 
@@ -119,13 +121,18 @@ def list_weights(directory: Path, shape: dict[str, Any]) -> dict[str, Path]:
     if (directory / "model.safetensors").exists():
         names = {"model.safetensors"}
     elif (directory / INDEX).exists():
-        names = set(read_json(directory / INDEX).get("weight_map", {}).values())
+        weight_map = read_json(directory / INDEX).get("weight_map")
+        if not isinstance(weight_map, dict):
+            raise UsageError(f"{directory / INDEX} has no weight_map. Copy or download it again.")
+        names = set(map(str, weight_map.values()))
     else:
         raise UsageError(f"{directory} has no model.safetensors. Save the weights so, or train --from_scratch.")
     files: dict[str, Path] = {}
     for path in (directory / name for name in sorted(names)):
         with opened(path) as file:
             files |= dict.fromkeys(file.keys(), path)
+    if not files:
+        raise UsageError(f"{directory} holds no weights. Copy or download it again, or train --from_scratch.")
     for name in files:  # Old files also hold RoPE's speeds, which follow from the config.
         layer = re.fullmatch(rf"model\.layers\.(\d+)\.(({LAYER})\.weight|.*\.inv_freq)", name)
         outside = name in ("model.embed_tokens.weight", "model.norm.weight", "lm_head.weight")

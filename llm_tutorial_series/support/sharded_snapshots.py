@@ -16,13 +16,21 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.tensor import DTensor
 
 from .collectives import gather, gloo_group, require_same
+from .divergence import NONE_GOOD
 from .errors import UsageError, one_line_errors
 from .files import cannot_write, map_tensors
 from .printing import say
 from .progress import Progress
 from .run_directory import RunDirectory, require_finite
 from .settings import changes_since, declared, recorded
-from .snapshot_directories import POSITION, AtomicWriter, complete_snapshots, is_whole, remove_leftovers
+from .snapshot_directories import (
+    POSITION,
+    AtomicWriter,
+    complete_snapshots,
+    is_whole,
+    last_good_snapshot,
+    remove_leftovers,
+)
 from .token_log import TokenProgress
 from .writers import elect_writer
 
@@ -40,7 +48,9 @@ def claim_shared_directory(args: Namespace) -> RunDirectory:
         )
     own = declared(args, "per_node")
     require_same({name: value for name, value in recorded(args).items() if name not in own}, args.timeout)
-    return RunDirectory(args, {}, writer=dist.get_rank() == 0)
+    # Beside a snapshot, these files are its run's, and are written anew.
+    results = () if complete_snapshots(args.out / "snapshots") else ("run.json", "metrics.jsonl")
+    return RunDirectory(args, {}, writer=dist.get_rank() == 0, results=results)
 
 
 @contextlib.contextmanager
@@ -72,6 +82,8 @@ class ShardedSnapshots:
         require_same(facts, self.timeout)
         self.directory, self.saved_step = out.path / "snapshots", 0
         self.group = gloo_group(self.timeout)  # Its own: a save talks while the training does.
+        self.divergence = out.divergence
+        self.divergence.way_back = self.way_back
         self.under_way: Any = None
         self.copy: Any = None  # Of the state, in main memory.
         warnings.filterwarnings("ignore", "Detected an existing checkpoint")  # One rank sees another's files.
@@ -85,15 +97,18 @@ class ShardedSnapshots:
         if progress.step == self.saved_step:
             return
         slices = {n: w.to_local() if isinstance(w, DTensor) else w for n, w in self.weights.items()}
-        require_finite([], slices)
+        require_finite([], slices, self.divergence.advice)
         self.out.begin(Progress(history=progress.history))
         position = {
             "format": FORMAT,
             "progress": asdict(progress),
             "settings": self.out.settings,
+            "first_loss": self.divergence.first_loss,
+            "good_step": self.divergence.good_step,
             **self.out.facts,
         }
-        writer = AtomicWriter(self.directory / f"step-{progress.step}", json.dumps(position).encode())
+        path = self.directory / f"step-{progress.step}"
+        writer = AtomicWriter(path, json.dumps(position).encode(), self.divergence.good_step)
         moments = {n: self.optimizer.state[w] for n, w in self.weights.items() if self.optimizer.state.get(w)}
         state = {
             "model": {name: weight.detach() for name, weight in self.weights.items()},
@@ -109,6 +124,15 @@ class ShardedSnapshots:
             with plain_errors(self.directory, saving=True):
                 dcp.save(state, storage_writer=writer, process_group=self.group)
         self.saved_step = progress.step
+
+    def way_back(self) -> str:
+        snapshots = list(complete_snapshots(self.directory).values())
+        good = last_good_snapshot(self.directory, self.divergence.good_step)
+        if not snapshots or good == snapshots[0]:
+            return ""
+        if good is None:
+            return NONE_GOOD
+        return f"To resume from {good}, the last snapshot that scored well, first delete the later ones there."
 
     @one_line_errors  # At once: or a full disk would show only at the next save.
     def end_if_failed(self, save: Any) -> None:
@@ -149,12 +173,23 @@ class ShardedSnapshots:
         if (row := gather(self.row_of(progress.step), self.timeout)[0]) and progress.tokens:
             progress.add_row(row)
         self.out.resumed, self.saved_step = True, progress.step
+        self.judge(saved, progress)
         say(f"Resuming from {path}: {progress.step} steps and {progress.sequences} sequences done.")
         for note in notes:
             say(f"note: {note}")
         if progress.step >= self.out.args.steps:
             say("Nothing to train: the job is already finished. Raise --steps to carry on.")
         return progress
+
+    def judge(self, saved: dict[str, Any], progress: TokenProgress) -> None:
+        """Unless it had diverged, this snapshot is kept until a later one scores well."""
+        divergence = self.divergence
+        divergence.first_loss = saved.get("first_loss")
+        divergence.good_step = saved.get("good_step", 0)
+        divergence.follow(progress.history)
+        undecided = progress.owes_an_evaluation(self.out.args)
+        if not undecided and divergence.is_well(progress.loss_sum, progress.tokens):
+            divergence.good_step = progress.step
 
     def compare(self, saved: dict[str, Any]) -> list[str]:
         if saved["format"] > FORMAT:

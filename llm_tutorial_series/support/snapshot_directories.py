@@ -1,15 +1,17 @@
-"""Make a torch.distributed.checkpoint directory complete or absent, with checksums, and keep the last two."""
+"""Make a torch.distributed.checkpoint directory complete or absent, with checksums, and remove old ones."""
 
 import os
 import re
 import shutil
-import zlib
 from pathlib import Path
 from typing import Any
 
 import torch.distributed.checkpoint as dcp
 
+from .files import checksum
+
 KEPT, POSITION = 2, "progress.json"
+OWN_FILE = r"(\.metadata|progress\.json|__\d+_\d+\.distcp)(\.crc)?"
 
 
 def complete_snapshots(directory: Path) -> dict[int, Path]:
@@ -26,14 +28,6 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def checksum(path: Path) -> bytes:
-    total = 0
-    with open(path, "rb") as file:
-        while chunk := file.read(1 << 20):
-            total = zlib.crc32(chunk, total)
-    return f"{total:08x}\n".encode()
-
-
 def add_checksum(path: Path) -> None:
     (beside := Path(f"{path}.crc")).write_bytes(checksum(path))
     sync(beside)
@@ -41,12 +35,31 @@ def add_checksum(path: Path) -> None:
 
 def is_whole(snapshot: Path, rank: int, world_size: int) -> bool:
     """This rank's share of the check. PyTorch itself would load weights with flipped bits."""
-    files = {*snapshot.glob("*.distcp"), *(path.with_suffix("") for path in snapshot.glob("*.crc"))}
-    files |= {snapshot / ".metadata", snapshot / POSITION}
+
+    def is_intact(name: str) -> bool:
+        return checksum(snapshot / name) == (snapshot / f"{name}.crc").read_bytes()
+
     try:
-        return all(checksum(p) == Path(f"{p}.crc").read_bytes() for p in sorted(files)[rank::world_size])
+        if not is_intact(".metadata"):
+            return False
+        # The shards that there should be, and not those that are there.
+        places = dcp.FileSystemReader(snapshot).read_metadata().storage_data.values()
+        names = sorted({POSITION, *(place.relative_path for place in places)})
+        return all(is_intact(name) for name in names[rank::world_size])
     except FileNotFoundError:
         return False
+
+
+def last_good_snapshot(directory: Path, good_step: int) -> Path | None:
+    return next((path for step, path in complete_snapshots(directory).items() if step <= good_step), None)
+
+
+def remove_old_snapshots(directory: Path, good_step: int) -> None:
+    """Keep the last two, the last good one, and any that somebody has put a file of their own in."""
+    good = last_good_snapshot(directory, good_step)
+    for snapshot in list(complete_snapshots(directory).values())[KEPT:]:
+        if snapshot != good and all(re.fullmatch(OWN_FILE, name) for name in os.listdir(snapshot)):
+            remove(snapshot)
 
 
 def remove(snapshot: Path) -> None:
@@ -61,7 +74,8 @@ def remove_leftovers(directory: Path) -> None:
 class AtomicWriter(dcp.FileSystemWriter):
     """Writes under a temporary name. `finish` runs on one rank, once every rank's shards are on disk."""
 
-    def __init__(self, final: Path, position: bytes) -> None:
+    def __init__(self, final: Path, position: bytes, good_step: int = 0) -> None:
+        self.good_step = good_step
         self.final, self.position, self.temporary = final, position, final.with_name(f".{final.name}.tmp")
         super().__init__(self.temporary)
 
@@ -80,5 +94,4 @@ class AtomicWriter(dcp.FileSystemWriter):
         sync(self.temporary)
         self.temporary.rename(self.final)
         sync(self.final.parent)
-        for snapshot in list(complete_snapshots(self.final.parent).values())[KEPT:]:
-            remove(snapshot)
+        remove_old_snapshots(self.final.parent, self.good_step)

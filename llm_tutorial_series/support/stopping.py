@@ -21,7 +21,7 @@ import torch.distributed as dist
 
 from .collectives import gloo_group
 from .errors import UsageError, exit_now, last_word, one_line_errors, tell_torchrun
-from .printing import say
+from .printing import say, survive_closed_output
 from .workers import STOP_SIGNALS
 
 STOPPED = 75  # EX_TEMPFAIL: not finished, and worth running again.
@@ -32,6 +32,7 @@ class StopVote:
     """Once one is made, SIGTERM, SIGINT and SIGUSR1 no longer end the process. They are put to the vote."""
 
     def __init__(self) -> None:
+        survive_closed_output()
         self._received = self._signal = self._point = self._last_point = 0
         self._lock, self._called = threading.Lock(), threading.Event()
         self._group: Any = None

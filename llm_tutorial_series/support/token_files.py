@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .errors import UsageError
-from .files import lock, replacing, write_atomically
+from .files import checksum, lock, replacing, write_atomically
 from .printing import counted, say
 from .text_files import TextFile
 from .tokenizing import Bytes
@@ -99,30 +99,53 @@ def encoded(file: Corpus, kind: str, tokenizer: Bytes) -> Iterator[tuple[list[in
 
 
 def write_tokens(file: Corpus, tokenizer: Bytes, path: Path) -> TokenFile:
-    kind, length, examples, checksum = kind_of(file), 0, 0, 0
+    kind, length, examples, crc = kind_of(file), 0, 0, 0
     with replacing(path) as tokens, replacing(path.with_suffix(".index")) as index:
         for read, predicted in encoded(file, kind, tokenizer):
             tokens.write(run := np.array(read + predicted, np.int32).tobytes())
-            checksum, start, length = zlib.crc32(run, checksum), length, length + len(run) // 4
+            crc, start, length = zlib.crc32(run, crc), length, length + len(run) // 4
             if kind == "examples":
                 index.write(span := np.array([start, start + len(read), length], np.int64).tobytes())
-                checksum, examples = zlib.crc32(span, checksum), examples + 1
-    return TokenFile(path, kind, length, examples, f"{checksum:08x}")
+                crc, examples = zlib.crc32(span, crc), examples + 1
+    return TokenFile(path, kind, length, examples, f"{crc:08x}")
+
+
+def cache_name(file: Corpus, encoding: str | None, tokenizer: Bytes) -> str:
+    digest = hashlib.sha256(f"1 {tokenizer.name} {encoding}".encode())
+    digest.update("".join(file.path.suffixes).encode(errors="replace"))
+    for chunk in file.chunks():  # Not its size and time, which an edit can leave as they were.
+        digest.update(chunk)
+    return f"{digest.hexdigest()[:32]}.tokens"
+
+
+def last_change(source: Path) -> int | None:
+    """None for a pipe, which has been read into memory."""
+    return source.stat().st_ctime_ns if source.is_file() else None
 
 
 def tokenise(source: Path, encoding: str | None, tokenizer: Bytes, directory: Path) -> TokenFile:
-    file, digest = Corpus(source, encoding), hashlib.sha256(f"1 {tokenizer.name} {encoding}".encode())
-    digest.update("".join(source.suffixes).encode(errors="replace"))
-    for chunk in file.chunks():  # Not its size and time, which an edit can leave as they were.
-        digest.update(chunk)
-    path = directory / f"{digest.hexdigest()[:32]}.tokens"
+    file = Corpus(source, encoding)
+    changed = last_change(source)
+    path = directory / cache_name(file, encoding, tokenizer)
     try:
         directory.mkdir(parents=True, exist_ok=True)
         with lock(path.with_suffix(".lock"), wait=True):  # type: ignore[union-attr]
-            if not (found := cached(path)):
-                say(f"Tokenising {source} into {path}.")
+            if found := cached(path):
+                return found
+            if path.with_suffix(".crc").exists():
+                say(f"note: {path} is damaged, so it is made again.")
+                path.with_suffix(".crc").unlink()
+            say(f"Tokenising {source} into {path}.")
+            try:
                 found = write_tokens(file, tokenizer, path)
-                write_atomically(path.with_suffix(".json"), json.dumps(found[1:]).encode())
+            finally:  # A change is also the true cause of any error in reading.
+                if last_change(source) != changed or cache_name(file, encoding, tokenizer) != path.name:
+                    path.unlink(missing_ok=True)
+                    raise UsageError(
+                        f"{source} changed while it was tokenised. Run this again when it is complete."
+                    )
+            write_atomically(path.with_suffix(".json"), json.dumps(found[1:]).encode())
+            write_atomically(path.with_suffix(".crc"), checksums(path))  # Last: this makes the cache count.
             return found
     except OSError as error:
         raise UsageError(
@@ -130,10 +153,14 @@ def tokenise(source: Path, encoding: str | None, tokenizer: Bytes, directory: Pa
         ) from error
 
 
+def checksums(path: Path) -> bytes:
+    return b"".join(checksum(path.with_suffix(suffix)) for suffix in (".tokens", ".index", ".json"))
+
+
 def cached(path: Path) -> TokenFile | None:
     try:
-        found = TokenFile(path, *json.loads(path.with_suffix(".json").read_bytes()))
-        sizes = path.stat().st_size, path.with_suffix(".index").stat().st_size
-    except (OSError, ValueError, TypeError):
+        if path.with_suffix(".crc").read_bytes() != checksums(path):
+            return None
+    except FileNotFoundError:
         return None
-    return found if sizes == (4 * found.length, 24 * found.examples) else None
+    return TokenFile(path, *json.loads(path.with_suffix(".json").read_bytes()))

@@ -18,6 +18,7 @@ from .peak_memory import peak_memory_mb
 from .printing import say
 from .progress import Progress
 from .run_directory import RunDirectory, require_finite
+from .snapshot_directories import remove_old_snapshots
 
 
 @dataclass
@@ -62,7 +63,10 @@ class TokenLog:
 
     def step(self, loss_sum: float, tokens: int, rate: float, norm: float) -> None:
         """Also stops the job at a loss or a gradient that is not finite."""
-        require_finite([loss_sum, norm], {})
+        divergence = self.out.divergence
+        require_finite([loss_sum, norm], {}, divergence.advice)
+        if divergence.first_loss is None and not self.progress.history:
+            divergence.first_loss = loss_sum / tokens
         step, now = self.progress.step, time.perf_counter()
         self.recent.append((loss_sum, tokens, now - self.clock))
         self.progress.seconds, self.clock = self.progress.seconds + now - self.clock, now
@@ -81,8 +85,9 @@ class TokenLog:
             self.board.plot({"step": step} | {f"step/{name}": value for name, value in values.items()}, "step")
 
     def evaluation(self, loss_sum: float, tokens: int) -> None:
+        divergence = self.out.divergence
         if not math.isfinite(loss_sum):
-            raise UsageError("the held-out loss is not finite. Lower --lr, or use --precision fp32.")
+            raise UsageError(f"the held-out loss is not finite. {divergence.advice()}")
         progress = self.progress
         row: dict[str, Any] = dict(step=progress.step, world_size=self.layout.world_size)
         row |= dict(
@@ -99,7 +104,12 @@ class TokenLog:
             f"step {progress.step} | train loss {row['train_loss']:.4f} | test loss {row['test_loss']:.4f} "
             f"| {row['test_loss'] / math.log(2):.3f} bits a token | {row['tokens_per_s']:,.0f} tokens/s"
         )
+        divergence.follow(progress.history)
+        divergence.warn()
+        if self.out.writer and progress.step >= self.args.steps:  # No later save will do it.
+            remove_old_snapshots(self.out.path / "snapshots", divergence.good_step)
         self.clock = time.perf_counter()
 
     def finish(self) -> None:
         say(f"The largest rank's memory peaked at {self.peak():,.0f} MB.")
+        self.out.divergence.warn(again=True)  # A job's last lines are the ones that get read.

@@ -3,11 +3,12 @@
 import json
 import statistics
 from argparse import Namespace
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from support.files import write_atomically
+from support.files import is_json_with, not_ours, write_atomically
 from support.run_directory import require_finite
 
 from .metrics import Metrics, summarise, table
@@ -26,6 +27,13 @@ def findings(trainers: dict[str, DdpTrainer]) -> Findings:
         difference = max((ours - theirs).abs().max().item() for ours, theirs in pairs)
         found[name] = {"metrics": trainer.metrics, "losses": trainer.losses, "difference": difference}
     return found
+
+
+def require_own_report(out: Path) -> None:
+    """An earlier report is replaced, but not another program's file of that name."""
+    path = out / "benchmark.json"
+    if path.exists() and not is_json_with(path, ("settings", "trainers", "servers")):
+        raise not_ours(path)
 
 
 def report(servers: list[Metrics], trainers: list[Findings], settings: dict[str, Any], args: Namespace) -> None:

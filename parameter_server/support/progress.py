@@ -27,6 +27,7 @@ class Progress:
     seconds: float = 0.0  # spent on them
     history: list[dict[str, Any]] = field(default_factory=list)  # the lines of metrics.jsonl
     trained: bool = False  # the current epoch lacks only its evaluation
+    first_loss: float | None = None  # this rank's, in the job's first step
 
     def __post_init__(self) -> None:
         self._clock = time.perf_counter()

@@ -10,8 +10,9 @@ import torch
 import torch.distributed as dist
 
 from .collectives import broadcast, cpu_group, gather, require_same
+from .divergence import GOOD_SNAPSHOT
 from .errors import UsageError
-from .files import Damaged, save_tensors
+from .files import Damaged, add_name, cannot_write, save_tensors
 from .fingerprint import difference
 from .printing import say
 from .progress import Progress, as_built
@@ -31,6 +32,7 @@ class Snapshots:
         self.last_saved: tuple | None = None  # Or loaded.
         self.none_saved = True  # By this launch.
         self._blocks: list[str] = []
+        self._carried: Snapshot = {}  # From the loaded snapshot to the next, if the script does not save it.
 
     def require_one_job(self) -> None:
         """Ranks that disagree on the flags or the data would hang, or quietly train something else."""
@@ -48,15 +50,27 @@ class Snapshots:
     def save(self, state: Snapshot) -> None:
         """Add what says which job this is, and replace snapshot.pt in one step. The one before is kept."""
         if self.out.writer and reached(state) != self.last_saved:
-            require_finite([state["LOSS_SUM"]], state["MODEL_STATE"])
+            require_finite([state["LOSS_SUM"]], state["MODEL_STATE"], self.out.divergence.advice)
             if not self._tried:
                 require_readable(state)
                 self._tried = True
             self.out.begin(position(state))
-            self._write(
-                state | dict(SETTINGS=self.out.settings, DATA=self.data, FINGERPRINTS=self.fingerprints)
-            )
+            identity = dict(SETTINGS=self.out.settings, DATA=self.data, FINGERPRINTS=self.fingerprints)
+            self._write(self._carried | state | identity)
+            if state["SAMPLES"] == 0:  # These weights have just been evaluated.
+                self._keep_if_good(position(state))
         self.last_saved, self.none_saved = reached(state), False
+
+    def _keep_if_good(self, progress: Progress) -> None:
+        """Give snapshot.pt a second name, which the snapshots of a run that has diverged do not replace."""
+        divergence = self.out.divergence
+        divergence.first_loss = progress.first_loss
+        divergence.follow(progress.history)
+        if divergence.is_well(progress.loss_sum, progress.samples):
+            try:
+                add_name(self.path, self.path.with_name(GOOD_SNAPSHOT))
+            except OSError as error:
+                raise cannot_write(self.path.with_name(GOOD_SNAPSHOT), error) from error
 
     def _write(self, snapshot: Snapshot) -> None:
         # A damaged file must not push out the good one before it.
@@ -135,11 +149,15 @@ class Snapshots:
         if progress.samples and not (mid_epoch or progress.trained):
             raise UsageError(f"{path} stopped in mid-epoch. Carry on with the script that wrote it.")
         self.out.resumed = True
+        self._carried = {"BEST": snapshot["BEST"]} if "BEST" in snapshot else {}
         done = f"{progress.epochs_run} epochs and {progress.samples} samples done, step {progress.step}"
         say(f"Resuming from {path}: {done}.")
         if progress.epochs_run < epochs:
             for note in snapshot.get("NOTES", []):
                 say(f"note: {note}")
+            # If the snapshot lacks only its evaluation, that will decide.
+            if self.out.writer and self.path.exists() and not self.out.damaged and not progress.trained:
+                self._keep_if_good(progress)
             return progress
         say("Nothing to train: the job is already finished. Ask for more epochs to carry on.")
         if self.out.writer:
@@ -148,7 +166,8 @@ class Snapshots:
 
 
 def position(snapshot: Snapshot) -> Progress:
-    return Progress(**{key.lower(): snapshot[key] for key in POSITION}, trained=snapshot.get("TRAINED", False))
+    counts = {key.lower(): snapshot[key] for key in POSITION}
+    return Progress(**counts, trained=snapshot.get("TRAINED", False), first_loss=snapshot.get("FIRST_LOSS"))
 
 
 def reached(snapshot: Snapshot) -> tuple[int, int, bool]:

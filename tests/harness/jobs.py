@@ -52,6 +52,12 @@ def first_lines(source, lines, directory):
     return path
 
 
+def with_value(words, flag, value):
+    """The same flags, with another value for one that may not be given twice."""
+    place = words.index(flag) + 1
+    return [*words[:place], value, *words[place + 1 :]]
+
+
 class Job:
     def __init__(self, command, environment, cwd, log, cold):
         self.command = [str(word) for word in command]

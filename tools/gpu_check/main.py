@@ -33,10 +33,8 @@ def attempt(name: str, machine: Machine) -> tuple[str, str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser("check_gpu.sh", description=__doc__)
-    parser.add_argument(
-        "--only", nargs="+", choices=ALL, default=list(ALL), metavar="NAME", help=", ".join(ALL)
-    )
-    names, began = parser.parse_args().only, time.monotonic()
+    parser.add_argument("--only", nargs="+", action="extend", choices=ALL, metavar="NAME", help=", ".join(ALL))
+    names, began = parser.parse_args().only or list(ALL), time.monotonic()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that the running job is ended too.
     try:
         machine = Machine()
