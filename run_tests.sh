@@ -1,14 +1,17 @@
 #!/usr/bin/env bash
-# Usage: ./run_tests.sh [--all] [PYTEST ARGS...]
+# Usage: ./run_tests.sh [--ci | --all] [PYTEST ARGS...]
 # Runs ruff, mypy, shellcheck and pytest: with no arguments, the tests that take a few minutes together.
-# --all is what CI runs, and downloads a small model. `-m slow` and `-m hardware` select the rest.
+# --ci runs those that every change must pass, and --all every case of them. Both download packages and a
+# small model. `-m slow` and `-m hardware` select the rest.
 set -euo pipefail
 # shellcheck source=tools/environment.sh
 source "$(dirname -- "${BASH_SOURCE[0]}")/tools/environment.sh"
 use_requirements "$root/tests/requirements.txt"
 cd -- "$root"
 
-if [[ ${1-} == --all ]]; then
+if [[ ${1-} == --ci ]]; then
+  set -- -m 'not exhaustive and not slow and not hardware' "${@:2}"
+elif [[ ${1-} == --all ]]; then
   set -- -m 'not slow and not hardware' "${@:2}"
 elif (($# == 0)); then
   set -- -m 'not thorough and not slow and not hardware'

@@ -5,6 +5,7 @@ import pytest
 from harness.images import write_idx
 from harness.jobs import ROOT, Launcher, first_lines
 from harness.llamas import write_examples, write_llama
+from harness.mirror import serve_data_sets
 from tools.hosts import NoNamespaces, two_hosts
 
 
@@ -28,6 +29,12 @@ def hosts(tmp_path, launch):
     with two_hosts(tmp_path) as pair:
         yield pair
         launch.close()
+
+
+@pytest.fixture
+def mirror(tmp_path):
+    with serve_data_sets(tmp_path) as served:
+        yield served
 
 
 @pytest.fixture(scope="session")
@@ -57,21 +64,14 @@ def llama_job(tmp_path_factory):
     return lambda tied=True: ["--model", models[tied], *words]
 
 
-def pytest_addoption(parser):
-    parser.addoption("--first-cases", action="store_true", help="of each thorough test, run only one case")
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_collection_modifyitems(config, items):
+@pytest.hookimpl(tryfirst=True)  # Before -m makes its choice.
+def pytest_collection_modifyitems(items):
     for item in items:
         if {"launch", "launch_once", "clone"} & set(item.fixturenames) and not item.get_closest_marker("quick"):
             item.add_marker("thorough")
-    yield  # Here, -m and -k make their choice.
-    if config.getoption("--first-cases"):
-        first = {item.function: item for item in reversed(items) if item.get_closest_marker("thorough")}
-        others = [i for i in items if i.get_closest_marker("thorough") and i is not first[i.function]]
-        config.hook.pytest_deselected(items=others)
-        items[:] = [item for item in items if item not in others]
+        chosen = item.get_closest_marker("ci_cases")
+        if chosen and item.callspec.id not in chosen.args and not item.get_closest_marker("quick"):
+            item.add_marker("exhaustive")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -33,7 +33,7 @@ def rebuilt(out):
 @pytest.mark.quick
 def test_it_equals_one_process_with_clipping(small_text, launch, tmp_path):
     words = ["--epochs", 1, "--bptt", 5, "--dropout", 0, "--optimizer", "sgd", "--lr", 1, "--clip", 0.25]
-    launch.torchrun(2, RNN, "--data", small_text, *words, "--layers", 2, "--out", "out").succeeds()
+    launch.torchrun(2, RNN, "--data", small_text, *words, "--layers", 2, "--out", "out", cold=True).succeeds()
     args, corpus, model = rebuilt(tmp_path / "out")
     optimizer, state, total, norms = torch.optim.SGD(model.parameters(), lr=1), None, 0, []
     for inputs, targets in windows(corpus.train, args.batch_size, args.bptt):

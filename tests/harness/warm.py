@@ -44,8 +44,10 @@ def run(arguments, environment, cwd, stdout, stderr):
     sys.path[:] = [str(script.parent), str(probes), *others]
     runpy.run_path(str(probes / "sitecustomize.py"))
 
+    from probe_forked import fork_workers, reseed
+
+    reseed()
     if arguments[0] == "-m":
-        from probe_forked import fork_workers
         from torch.distributed.run import main
 
         fork_workers()

@@ -15,6 +15,18 @@ def forget_handlers():
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def reseed():
+    """Forks share the state of torch's and NumPy's generators, which would hide a missing seed.
+
+    The seed of `hash` cannot be changed. For that, each folder has an equality test in new interpreters.
+    """
+    import numpy
+    import torch
+
+    torch.default_generator.seed()
+    numpy.random.seed()
+
+
 def released_together(start_processes):
     """Hold the workers until the last is forked.
 
@@ -29,6 +41,7 @@ def released_together(start_processes):
             os.close(holder)
             os.read(gate, 1)  # Returns when no process has `holder` open.
             os.close(gate)
+            reseed()
             return fn(*arguments)
 
         try:
