@@ -22,7 +22,9 @@ def draw_chart(results: dict[str, Any], path: Path) -> None:
     panel.set_xscale("log")
     panel.minorticks_off()
     panel.set_xticks(ticks := [0.5, 1, 2, 5, 10, 20], [f"{tick:g}x" for tick in ticks])
-    panel.set_yticks(range(len(rows)), [f"{row.work.replace('`', '')}  vs  {row.against}" for row in rows])
+    panel.set_yticks(
+        range(len(rows)), [f"{row.work.replace('`', '')}  vs  {row.against}" for row in rows]
+    )
     panel.set_xlabel("Bar: median, orange where the peer is ahead. Line: all rounds.")
     panel.margins(y=0.01)
     figure.suptitle("Our speed as a multiple of each peer's")

@@ -10,13 +10,18 @@ from rounds import Findings, in_turns, one_by_one
 from slow_link import over_a_slow_link
 
 BATCH = 64
-LESSON_3, LESSON_4, LESSON_5 = "multigpu_torchrun.py", "multinode.py", "multinode_tuned.py"
+LESSON_3 = "multigpu_torchrun.py"
+LESSON_4 = "multinode.py"
+LESSON_5 = "multinode_tuned.py"
 PATIENT = ["--timeout", 3600]  # A job's wait for its peers goes on while it is paused.
 
 
 @dataclass
 class Comparison:
-    """The first run is ours. With `ratios`, its speed is reported as a multiple of each other run's."""
+    """The first run is ours.
+
+    With `ratios`, its speed is reported as a multiple of each other run's.
+    """
 
     title: str
     runs: dict[str, Run]
@@ -35,22 +40,55 @@ class Plan:
 
     def images(self, model: str, share: float) -> list[Any]:
         data = self.inputs.images(share)
-        return ["--data", data, "--model", model, "--batch_size", BATCH, "--device", self.device, *PATIENT]
+        return [
+            "--data",
+            data,
+            "--model",
+            model,
+            "--batch_size",
+            BATCH,
+            "--device",
+            self.device,
+            *PATIENT,
+        ]
 
-    def series(self, script: str, model: str, share: float, *more: Any, epochs: Any = EPOCHS) -> Run:
+    def series(
+        self, script: str, model: str, share: float, *more: Any, epochs: Any = EPOCHS
+    ) -> Run:
         arguments = [epochs, *self.images(model, share), *more]
         return Run("ddp_tutorial_series", script, self.ranks, arguments, BATCH * self.ranks)
 
-    def server(self, script: str, model: str, share: float, trainers: int, averaged: int, *more: Any) -> Run:
+    def server(
+        self, script: str, model: str, share: float, trainers: int, averaged: int, *more: Any
+    ) -> Run:
         arguments = ["--epochs", EPOCHS, *self.images(model, share), *more]
         return Run("parameter_server", script, trainers + 1, arguments, BATCH * averaged)
 
     def table(self, script: str, share: float, epochs: Any = EPOCHS) -> Run:
-        arguments = ["--data", self.inputs.table(share), "--epochs", epochs, "--device", self.device]
-        return Run("ddp_rpc", script, 2 if script == "all_to_all.py" else 3, arguments + PATIENT, 2 * 32)
+        arguments = [
+            "--data",
+            self.inputs.table(share),
+            "--epochs",
+            epochs,
+            "--device",
+            self.device,
+        ]
+        return Run(
+            "ddp_rpc", script, 2 if script == "all_to_all.py" else 3, arguments + PATIENT, 2 * 32
+        )
 
-    def text(self, script: str, processes: int, share: float, *more: Any, epochs: Any = EPOCHS) -> Run:
-        arguments = ["--data", self.inputs.text(share), "--epochs", epochs, "--device", self.device, *more]
+    def text(
+        self, script: str, processes: int, share: float, *more: Any, epochs: Any = EPOCHS
+    ) -> Run:
+        arguments = [
+            "--data",
+            self.inputs.text(share),
+            "--epochs",
+            epochs,
+            "--device",
+            self.device,
+            *more,
+        ]
         return Run("rnn_rpc", script, processes, arguments + PATIENT, 16 * 20)
 
     def frameworks(self, model: str) -> Comparison:
@@ -94,7 +132,14 @@ class Plan:
     def slow_link(self) -> Comparison:
         runs: dict[str, Run] = {}
         for model in ("cnn", "mlp"):
-            flags = ["--data", self.inputs.images(all_tests=True), "--model", model, "--schedule", "onecycle"]
+            flags = [
+                "--data",
+                self.inputs.images(all_tests=True),
+                "--model",
+                model,
+                "--schedule",
+                "onecycle",
+            ]
             ours = Run("parameter_server", "local_sgd.py", 1, ["--epochs", 2, *flags], 64)
             runs |= {
                 f"{model} local SGD": ours,
@@ -104,8 +149,12 @@ class Plan:
 
     def batch_update(self, model: str, share: float) -> Comparison:
         runs = {
-            "batch update": self.server("batch_update_server.py", model, share, trainers=2, averaged=2),
-            "hosted model": self.server("peers/hosted_per_sample.py", model, share, trainers=2, averaged=1),
+            "batch update": self.server(
+                "batch_update_server.py", model, share, trainers=2, averaged=2
+            ),
+            "hosted model": self.server(
+                "peers/hosted_per_sample.py", model, share, trainers=2, averaged=1
+            ),
             "DDP": self.series(LESSON_3, model, share),
         }
         return Comparison(f"`batch_update_server.py`, `{model}`", runs, ratios=True)
@@ -118,15 +167,22 @@ class Plan:
         return Comparison("Async, with a slow trainer", runs, ratios=True)
 
     def rnn_rpc(self) -> Comparison:
-        # The sample twice over has no word that occurs only once, so all its words are in the vocabulary.
-        runs = {"split": self.text("main.py", 2, 2), "one process": self.text("peers/rnn_alone.py", 1, 2)}
+        # The sample twice over has no word that occurs only once, so all its words are in the
+        # vocabulary.
+        runs = {
+            "split": self.text("main.py", 2, 2),
+            "one process": self.text("peers/rnn_alone.py", 1, 2),
+        }
         return Comparison("`rnn_rpc`", runs, ratios=True, most_rounds=3)
 
     def sparse_hook(self) -> Comparison:
-        rows, steps = round(1e6 * self.inputs.scale), round(50 * self.inputs.scale)
+        rows = round(1e6 * self.inputs.scale)
+        steps = round(50 * self.inputs.scale)
         arguments = ["--table_rows", rows, "--steps", steps, "--device", self.device]
         runs = {"hook": Run("parameter_server", "sparse_rpc_benchmark.py", 3, arguments)}
-        return Comparison("Sparse-gradient hook", runs, ratios=True, most_rounds=3, measure=one_by_one)
+        return Comparison(
+            "Sparse-gradient hook", runs, ratios=True, most_rounds=3, measure=one_by_one
+        )
 
     def two_ranks(self, model: str, share: float) -> Comparison:
         runs = {
@@ -146,15 +202,26 @@ class Plan:
         options = ["--accumulate 4", "--compile", "--compress bf16", "--compress fp16", "--clip 1"]
         runs = {"no option": self.series(LESSON_5, "cnn", 0.1)}
         for option in [*options, "--precision bf16", "--precision fp16"]:
-            slow = "precision" in option and self.device == "cpu"  # Most CPUs only emulate half precision.
+            # Most CPUs only emulate half precision.
+            slow = "precision" in option and self.device == "cpu"
             runs[option] = self.series(LESSON_5, "cnn", 0.01 if slow else 0.1, *option.split())
         runs["--accumulate 4"].samples_a_step *= 4
         return Comparison("Lesson 5", runs, most_rounds=3)
 
     def to_90(self) -> Comparison:
-        flags = ["--schedule", "onecycle", "--lr", 0.004, "--data", self.inputs.images(all_tests=True)]
+        flags = [
+            "--schedule",
+            "onecycle",
+            "--lr",
+            0.004,
+            "--data",
+            self.inputs.images(all_tests=True),
+        ]
         scripts = {"lesson 3": LESSON_3, "usual recipe": "peers/usual.py"}
-        runs = {name: self.series(script, "cnn", 1, *flags, epochs=3) for name, script in scripts.items()}
+        runs = {
+            name: self.series(script, "cnn", 1, *flags, epochs=3)
+            for name, script in scripts.items()
+        }
         return Comparison("Time to 90%", runs, most_rounds=1, measure=one_by_one)
 
     def tenfold(self) -> Comparison:
@@ -172,12 +239,15 @@ class Plan:
         for name, epochs in (("save", 1), ("load", 2)):
             arguments = [epochs, *self.images("mlp", 0)]
             out = self.inputs.directory / "large"
-            runs[name] = Run("ddp_tutorial_series", "peers/large_snapshot.py", 1, arguments, out=out)
+            runs[name] = Run(
+                "ddp_tutorial_series", "peers/large_snapshot.py", 1, arguments, out=out
+            )
         runs["table"] = self.table("peers/reading_table.py", 600, epochs=1)
         return Comparison("Memory", runs, most_rounds=1, measure=one_by_one)
 
     def llama(self) -> Comparison:
-        steps, length = max(1, round(5 * self.inputs.scale)), 256 if self.inputs.scale == 1 else 32
+        steps = max(1, round(5 * self.inputs.scale))
+        length = 256 if self.inputs.scale == 1 else 32
         words = [
             "--model",
             self.inputs.llama(),
@@ -185,7 +255,16 @@ class Plan:
             "--test_data",
             self.inputs.text(0.002 / self.inputs.scale),
         ]
-        words += ["--steps", EPOCHS, "--eval_every", steps, "--save_every_steps", 1000, "--log_every", 1]
+        words += [
+            "--steps",
+            EPOCHS,
+            "--eval_every",
+            steps,
+            "--save_every_steps",
+            1000,
+            "--log_every",
+            1,
+        ]
         words += [
             "--global_batch_size",
             8,
@@ -202,7 +281,12 @@ class Plan:
             "fsdp.py": ["fsdp.py"],
             "bare FSDP2 loop": [peer, "--loop", "bare", "--cpu_settings"],
             "transformers": [peer, "--loop", "transformers"],
-            "transformers with our CPU settings": [peer, "--loop", "transformers", "--cpu_settings"],
+            "transformers with our CPU settings": [
+                peer,
+                "--loop",
+                "transformers",
+                "--cpu_settings",
+            ],
             "DDP": [peer, "--loop", "ddp", "--cpu_settings"],
             "tensor_parallel.py": ["tensor_parallel.py"],
             "pipeline.py": ["pipeline.py"],
@@ -215,7 +299,14 @@ class Plan:
 
     def save_pause(self) -> Comparison:
         words = ["--model", "100m", "--steps", 24, "--eval_every", 24, "--save_every_steps", 4]
-        words += ["--global_batch_size", 2, "--test_data", self.inputs.text(0.002), "--device", self.device]
+        words += [
+            "--global_batch_size",
+            2,
+            "--test_data",
+            self.inputs.text(0.002),
+            "--device",
+            self.device,
+        ]
         runs = {"100m": Run("llm_tutorial_series", "peers/save_pause.py", 2, words)}
         return Comparison("Pause for a save", runs, most_rounds=1, measure=one_by_one)
 

@@ -16,14 +16,19 @@ class Inputs:
     """`source` holds Fashion-MNIST's four gzipped files. A `share` above 1 repeats the data."""
 
     def __init__(self, source: Path, directory: Path, scale: float) -> None:
-        self.source, self.directory, self.scale = source, directory, scale
+        self.source = source
+        self.directory = directory
+        self.scale = scale
 
     def images(self, share: float = 1, all_tests: bool = False) -> Path:
         """In torchvision's layout, which the lessons read too."""
         root = self.directory / f"images-{share}-{all_tests}"
         if not (raw := root / "FashionMNIST/raw").exists():
             raw.mkdir(parents=True)
-            for name, header, size in (("images-idx3-ubyte", 16, 28 * 28), ("labels-idx1-ubyte", 8, 1)):
+            for name, header, size in (
+                ("images-idx3-ubyte", 16, 28 * 28),
+                ("labels-idx1-ubyte", 8, 1),
+            ):
                 for split in ("train", "t10k"):
                     content = self.read(f"{split}-{name}.gz")
                     count = (len(content) - header) // size
@@ -31,7 +36,8 @@ class Inputs:
                         count = max(256, round(count * share * self.scale))
                     elif not all_tests:
                         count = FEW_TEST_IMAGES
-                    # A copy at a time, because jobs inherit this process's peak memory as their own.
+                    # A copy at a time, because jobs inherit this process's peak memory as their
+                    # own.
                     with open(raw / f"{split}-{name}", "wb") as file:
                         file.write(content[:4] + struct.pack(">I", count) + content[8:header])
                         while missing := header + count * size - file.tell():
@@ -53,7 +59,9 @@ class Inputs:
         path = self.directory / f"{share}-{Path(sample).name}"
         with open(path, "w") as file:
             file.writelines(
-                itertools.chain(lines[:header], itertools.islice(itertools.cycle(lines[header:]), count))
+                itertools.chain(
+                    lines[:header], itertools.islice(itertools.cycle(lines[header:]), count)
+                )
             )
         return path
 
@@ -64,13 +72,22 @@ class Inputs:
         return self.lines("ddp_rpc/sample_data/topics.csv", share, header=1)
 
     def llama(self) -> Path:
-        """A tied Llama of 13 million parameters without weights. A third of them are its 16,384 words."""
+        """A tied Llama of 13 million parameters without weights.
+
+        A third of them are its 16,384 words.
+        """
         (directory := self.directory / "llama").mkdir(exist_ok=True)
         config = dict(model_type="llama", vocab_size=16_384, hidden_size=256, intermediate_size=704)
-        config |= dict(num_attention_heads=4, num_key_value_heads=2, tie_word_embeddings=True, eos_token_id=0)
+        config |= dict(
+            num_attention_heads=4, num_key_value_heads=2, tie_word_embeddings=True, eos_token_id=0
+        )
         config |= dict(num_hidden_layers=max(2, round(12 * self.scale)))
         words = ["<end>", "<unknown>", *sorted(set(self.text().read_text().split()))]
-        model = {"type": "WordLevel", "vocab": {word: n for n, word in enumerate(words)}, "unk_token": words[1]}
+        model = {
+            "type": "WordLevel",
+            "vocab": {word: n for n, word in enumerate(words)},
+            "unk_token": words[1],
+        }
         tokenizer = {
             "version": "1.0",
             "added_tokens": [],

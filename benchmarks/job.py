@@ -1,4 +1,4 @@
-"""One script under torchrun, which can be paused, and is measured from outside and from its result files."""
+"""Run one script under torchrun, pause it, and measure it from outside."""
 
 import contextlib
 import json
@@ -31,31 +31,47 @@ class Run:
     processes: int
     arguments: list[Any]
     samples_a_step: int = 0
-    steps_an_epoch: int = 1  # For a script that counts steps, an epoch is the stretch between two evaluations.
+    # For a script that counts steps, an epoch is the stretch between two evaluations.
+    steps_an_epoch: int = 1
     out: Path | None = None  # For a run that resumes another.
 
     def command(
         self, epochs: int, where: Sequence[str] = ("--standalone", "--local-addr=127.0.0.1")
     ) -> list[str]:
-        script = ROOT / ("benchmarks" if self.script.startswith("peers/") else self.folder) / self.script
+        script = (
+            ROOT / ("benchmarks" if self.script.startswith("peers/") else self.folder) / self.script
+        )
         launcher = ["-m", "torch.distributed.run", *where]
-        words = [str(epochs * self.steps_an_epoch if word == EPOCHS else word) for word in self.arguments]
-        return [sys.executable, *launcher, f"--nproc-per-node={self.processes}", str(script), *words]
+        words = [
+            str(epochs * self.steps_an_epoch if word == EPOCHS else word) for word in self.arguments
+        ]
+        return [
+            sys.executable,
+            *launcher,
+            f"--nproc-per-node={self.processes}",
+            str(script),
+            *words,
+        ]
 
 
 class Job(contextlib.AbstractContextManager):
     def __init__(self, run: Run, epochs: int = 0) -> None:
-        self.run, self.directory = run, tempfile.TemporaryDirectory()
-        self.out, self.start = run.out or Path(self.directory.name), time.perf_counter()
+        self.run = run
+        self.directory = tempfile.TemporaryDirectory()
+        self.out = run.out or Path(self.directory.name)
+        self.start = time.perf_counter()
         self.log: list[str] = []
         self.epochs_done_at: list[float] = []
         self.events: queue.Queue[str] = queue.Queue()
         self.workers: list[psutil.Process] = []
-        search = os.pathsep.join(filter(None, [str(ROOT / run.folder), os.environ.get("PYTHONPATH")]))
+        search = os.pathsep.join(
+            filter(None, [str(ROOT / run.folder), os.environ.get("PYTHONPATH")])
+        )
         self.launcher = subprocess.Popen(
             [*run.command(epochs), "--out", str(self.out)],
             cwd=self.directory.name,
-            # One thread a process, for everyone: two ranks then have a core each, and one rank has one core.
+            # One thread a process, for everyone: two ranks then have a core each, and one rank has
+            # one core.
             env=os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": search},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -84,7 +100,10 @@ class Job(contextlib.AbstractContextManager):
 
     def require(self, condition: bool) -> None:
         if not condition:
-            sys.exit(f"{''.join(self.log)}\nerror: {self.run.script} failed or hung. Its output is above.")
+            sys.exit(
+                f"{''.join(self.log)}\nerror: {self.run.script} failed or hung. Its output is "
+                "above."
+            )
 
     def next_event(self, seconds: float) -> str | None:
         try:
@@ -104,7 +123,10 @@ class Job(contextlib.AbstractContextManager):
         self.tell_workers("suspend")
 
     def take_turn(self, seconds: float) -> tuple[float, bool]:
-        """Run for that long, or to the end of the epoch. Returns the time taken, and whether it ended."""
+        """Run for that long, or to the end of the epoch.
+
+        Returns the time taken, and whether it ended.
+        """
         start = time.perf_counter()
         self.tell_workers("resume")
         event = self.next_event(seconds)
@@ -128,7 +150,8 @@ class Job(contextlib.AbstractContextManager):
         self.tell_workers("resume")
         while (event := self.next_event(MOST_SECONDS)) != "end":
             self.require(event is not None)
-        _, status, usage = os.wait4(self.launcher.pid, 0)  # Unlike wait(), it tells the largest process's peak.
+        # Unlike wait(), it tells the largest process's peak.
+        _, status, usage = os.wait4(self.launcher.pid, 0)
         self.require(status == 0)
         peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         found = {"seconds": time.perf_counter() - self.start, "peak_mb": peak / 1e6}
@@ -137,12 +160,17 @@ class Job(contextlib.AbstractContextManager):
             return found | {name: sum(figures[name] for figures in ranks) for name in ranks[0]}
         if (self.out / "benchmark.json").exists():
             trainers = json.loads((self.out / "benchmark.json").read_text())["trainers"]
-            medians = {name: {k: v["median"] for k, v in t["metrics"].items()} for name, t in trainers.items()}
+            medians = {
+                name: {k: v["median"] for k, v in t["metrics"].items()}
+                for name, t in trainers.items()
+            }
             return found | {"trainers": medians}
         times = zip(self.rows(), self.epochs_done_at, strict=True)
         return found | {
             "start_up_s": self.epochs_done_at[0] - self.first_epoch_seconds,
             "first_epoch_s": self.first_epoch_seconds,
             "train_loss": self.rows()[-1]["train_loss"],
-            "seconds_to_90": next((at for row, at in times if row.get("test_accuracy", 0) >= 0.9), None),
+            "seconds_to_90": next(
+                (at for row, at in times if row.get("test_accuracy", 0) >= 0.9), None
+            ),
         }

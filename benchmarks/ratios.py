@@ -3,7 +3,8 @@
 import statistics
 from typing import Any, NamedTuple
 
-HOOK, BASELINES = "ddp_sparse_rpc", {"ddp": "dense all-reduce", "ddp_sparse": "gloo's sparse all-reduce"}
+HOOK = "ddp_sparse_rpc"
+BASELINES = {"ddp": "dense all-reduce", "ddp_sparse": "gloo's sparse all-reduce"}
 
 
 class Ratio(NamedTuple):

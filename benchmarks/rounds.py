@@ -1,7 +1,7 @@
 """Time several jobs so that a change in the machine's speed falls on all alike.
 
-A shared machine's speed can drift by half within a minute. So the jobs of a comparison are all alive at
-once, and take short turns while the others are paused. A round is one epoch of each.
+A shared machine's speed can drift by half within a minute. So the jobs of a comparison are all
+alive at once, and take short turns while the others are paused. A round is one epoch of each.
 """
 
 import contextlib
@@ -9,13 +9,15 @@ from typing import Any
 
 from job import MOST_SECONDS, Job, Run
 
-TURNS_AN_EPOCH, SHORTEST_TURN = 20, 0.1
+TURNS_AN_EPOCH = 20
+SHORTEST_TURN = 0.1
 Findings = dict[str, list[dict[str, Any]]]
 
 
 def one_round(epoch_seconds: dict[Job, float]) -> dict[Job, float]:
-    """Each job's turn is in proportion to its last epoch, so that all get through this one side by side."""
-    spent, busy = dict.fromkeys(epoch_seconds, 0.0), list(epoch_seconds)
+    """Each job's turn is in proportion to its last epoch, so that all finish together."""
+    spent = dict.fromkeys(epoch_seconds, 0.0)
+    busy = list(epoch_seconds)
     turns = max(1.0, min(TURNS_AN_EPOCH, min(epoch_seconds.values()) / SHORTEST_TURN))
     while busy:
         for job in list(busy):
@@ -38,10 +40,13 @@ def in_turns(runs: dict[str, Run], rounds: int) -> Findings:
             times.append(one_round(times[-1]))
         found: Findings = {}
         for name, job in jobs.items():
-            whole_run, speeds = job.finish(), [job.samples_an_epoch / spent[job] for spent in times[1:]]
+            whole_run = job.finish()
+            speeds = [job.samples_an_epoch / spent[job] for spent in times[1:]]
             del whole_run["seconds"], whole_run["seconds_to_90"]  # They include the pauses.
             step = 1000 * job.run.samples_a_step
-            found[name] = [whole_run | {"samples_per_s": speed, "step_ms": step / speed} for speed in speeds]
+            found[name] = [
+                whole_run | {"samples_per_s": speed, "step_ms": step / speed} for speed in speeds
+            ]
         return found
 
 

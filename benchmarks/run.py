@@ -1,4 +1,7 @@
-"""Measure the examples beside peers that do the same work. Writes results.json, tables.md and speed.png."""
+"""Measure the examples beside peers that do the same work.
+
+Writes results.json, tables.md and speed.png.
+"""
 
 import argparse
 import json
@@ -25,10 +28,13 @@ FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")  # Where Debian's pack
 
 def hardware(device: str) -> str:
     if device != "cpu":
-        # In another process: the peak memory of this one would be counted against every job that it starts.
+        # In another process: the peak memory of this one would be counted against every job that it
+        # starts.
         code = "import sys, torch; print(torch.get_device_module(sys.argv[1]).get_device_name(0))"
         asked = subprocess.run([sys.executable, "-c", code, device], capture_output=True, text=True)
-        return asked.stdout.strip() or sys.exit(f"error: there is no {device} device here. Use --device cpu.")
+        return asked.stdout.strip() or sys.exit(
+            f"error: there is no {device} device here. Use --device cpu."
+        )
     info = Path("/proc/cpuinfo")
     names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
     return f"{os.cpu_count()} cores of {names[0] if names else platform.machine()}"
@@ -42,7 +48,9 @@ def compare(comparison: Comparison, rounds: int) -> dict[str, Any]:
 
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("benchmarks/run.sh", description=__doc__)
-    parser.add_argument("--data", type=Path, default=FASHION_MNIST, help="Fashion-MNIST (default: Debian's)")
+    parser.add_argument(
+        "--data", type=Path, default=FASHION_MNIST, help="Fashion-MNIST (default: Debian's)"
+    )
     parser.add_argument("--out", type=Path, help="(default: runs/benchmark-DEVICE)")
     parser.add_argument("--rounds", type=int, default=5, help="most for a comparison (default: 5)")
     parser.add_argument(
@@ -52,17 +60,24 @@ def arguments() -> argparse.Namespace:
         choices=COMPARISONS,
         help="measure these, and keep the rest of --out",
     )
-    parser.add_argument("--device", default="cpu", help="an accelerator type runs the single-device rows")
+    parser.add_argument(
+        "--device", default="cpu", help="an accelerator type runs the single-device rows"
+    )
     mode = parser.add_mutually_exclusive_group()
-    mode.add_argument("--short", action="store_true", help="only see that it works, on the shipped samples")
+    mode.add_argument(
+        "--short", action="store_true", help="only see that it works, on the shipped samples"
+    )
     mode.add_argument("--publish", action="store_true", help="also put the results in docs/")
     args = parser.parse_args()
     if args.rounds < 1:
         parser.error("--rounds needs a whole number above 0")
     if args.short:
-        args.data, args.rounds = ROOT / "ddp_tutorial_series/sample_data", 1
+        args.data = ROOT / "ddp_tutorial_series/sample_data"
+        args.rounds = 1
     if args.only is None:
-        args.only = ONE_DEVICE if args.device != "cpu" else SHORT if args.short else list(COMPARISONS)
+        args.only = (
+            ONE_DEVICE if args.device != "cpu" else SHORT if args.short else list(COMPARISONS)
+        )
     args.out = args.out or Path("runs") / f"benchmark-{'short' if args.short else args.device}"
     return args
 
@@ -77,7 +92,10 @@ def main() -> None:
     if (path := args.out / "results.json").exists() and not args.short:
         earlier = json.loads(path.read_text())
         if earlier["versions"] != versions:
-            sys.exit(f"error: {path} is from other versions of {', '.join(versions)}. Choose another --out.")
+            sys.exit(
+                f"error: {path} is from other versions of {', '.join(versions)}. Choose another "
+                "--out."
+            )
         results = earlier
 
     with tempfile.TemporaryDirectory() as directory:
@@ -95,7 +113,10 @@ def main() -> None:
     print(f"\n{(args.out / 'tables.md').read_text()}\nResults are in {args.out}.")
     if args.publish:
         if missing := [name for name in COMPARISONS if name not in results["comparisons"]]:
-            sys.exit(f"error: the docs need every comparison. Run it again with --only {' '.join(missing)}.")
+            sys.exit(
+                "error: the docs need every comparison. Run it again with --only "
+                f"{' '.join(missing)}."
+            )
         fill_in(ROOT / "docs/performance.md", sections)
         shutil.copy(args.out / "speed.png", ROOT / "docs/speed.png")
         shutil.copy(path, ROOT / "benchmarks/results.json")

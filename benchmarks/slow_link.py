@@ -1,4 +1,7 @@
-"""Run each job as two nodes, in network namespaces that a slow cable joins. It needs root and iproute2."""
+"""Run each job as two nodes, in network namespaces that a slow cable joins.
+
+It needs root and iproute2.
+"""
 
 import contextlib
 import json
@@ -36,7 +39,9 @@ def over_a_slow_link(runs: dict[str, Run], _rounds: int) -> Findings:
         for host in hosts:
             host.limit("100mbit")
         for name, run in runs.items():
-            rows, seconds, found[name] = epochs_of(run, hosts, Path(directory, name)), 0, []
+            rows = epochs_of(run, hosts, Path(directory, name))
+            seconds = 0
+            found[name] = []
             for row in rows:
                 seconds += rows[0]["step"] * run.samples_a_step / row["samples_per_s"]
                 found[name].append({"accuracy": row["test_accuracy"], "seconds": seconds})

@@ -26,7 +26,9 @@ def spread(values: list[float], digits: int = 2) -> str:
 
 
 def ratio_table(results: dict[str, Any]) -> str:
-    rows = ([work, against, spread(rounds), len(rounds)] for work, against, rounds in ratios(results))
+    rows = (
+        [work, against, spread(rounds), len(rounds)] for work, against, rounds in ratios(results)
+    )
     return table("Work | Against | Our speed, as a multiple | Rounds", rows)
 
 
@@ -37,7 +39,15 @@ def run_table(results: dict[str, Any]) -> str:
             if comparison["ratios"] and "samples_per_s" in rounds[0]:
                 speed = spread([found["samples_per_s"] for found in rounds], 0)
                 costs = f"{median(rounds, 'start_up_s'):.1f}", f"{median(rounds, 'peak_mb'):,.0f}"
-                rows.append([comparison["title"], name, speed, f"{median(rounds, 'train_loss'):.2f}", *costs])
+                rows.append(
+                    [
+                        comparison["title"],
+                        name,
+                        speed,
+                        f"{median(rounds, 'train_loss'):.2f}",
+                        *costs,
+                    ]
+                )
     return table("Work | Run | Samples/s | Last loss | Start-up, s | Peak MB", rows)
 
 
@@ -47,7 +57,11 @@ def sparse_hook(runs: Runs) -> str:
         rounds = [found["trainers"][name] for found in runs["hook"]]
         label = (BASELINES | {HOOK: "RPC hook"})[name]
         rows.append(
-            [label, spread([found["step_ms"] for found in rounds], 1), f"{median(rounds, 'bytes_sent'):,.0f}"]
+            [
+                label,
+                spread([found["step_ms"] for found in rounds], 1),
+                f"{median(rounds, 'bytes_sent'):,.0f}",
+            ]
         )
     return table("Table's gradient by | Step, ms | Bytes a trainer sends a step", rows)
 
@@ -55,13 +69,20 @@ def sparse_hook(runs: Runs) -> str:
 def snapshots(runs: Runs) -> str:
     rounds = zip(runs["each step"], runs["each epoch"], strict=True)
     cost = spread([often["step_ms"] - seldom["step_ms"] for often, seldom in rounds], 1)
-    size, step = median(runs["each step"], "snapshot_bytes") / 1e6, median(runs["each epoch"], "step_ms")
-    return f"A snapshot of the `cnn` is {size:.1f} MB. It costs {cost} ms, and a step {step:.1f} ms."
+    size = median(runs["each step"], "snapshot_bytes") / 1e6
+    step = median(runs["each epoch"], "step_ms")
+    return (
+        f"A snapshot of the `cnn` is {size:.1f} MB. It costs {cost} ms, and a step {step:.1f} ms."
+    )
 
 
 def options(runs: Runs) -> str:
     rows = [
-        [f"`{name}`", spread(speed_over(rounds, runs["no option"])), f"{median(rounds, 'start_up_s'):.0f}"]
+        [
+            f"`{name}`",
+            spread(speed_over(rounds, runs["no option"])),
+            f"{median(rounds, 'start_up_s'):.0f}",
+        ]
         for name, rounds in runs.items()
         if name != "no option"
     ]
@@ -71,16 +92,19 @@ def options(runs: Runs) -> str:
 def to_90(runs: Runs) -> str:
     seconds = {name: rounds[0]["seconds_to_90"] for name, rounds in runs.items()}
     return table(
-        "Run | Seconds from launch to 90%", [[n, f"{s:.0f}" if s else "never"] for n, s in seconds.items()]
+        "Run | Seconds from launch to 90%",
+        [[n, f"{s:.0f}" if s else "never"] for n, s in seconds.items()],
     )
 
 
 def tenfold(runs: Runs) -> str:
     rows = []
     for kind in ("images", "text", "table"):
-        small, large = runs[f"{kind} x1"][0], runs[f"{kind} x10"][0]
+        small = runs[f"{kind} x1"][0]
+        large = runs[f"{kind} x10"][0]
         cells = [
-            f"{small[k]:,.0f} to {large[k]:,.0f} ({large[k] / small[k]:.1f}x)" for k in ("seconds", "peak_mb")
+            f"{small[k]:,.0f} to {large[k]:,.0f} ({large[k] / small[k]:.1f}x)"
+            for k in ("seconds", "peak_mb")
         ]
         rows.append([kind, *cells, f"{large['first_epoch_s'] / small['first_epoch_s']:.1f}x"])
     return table("Data | Seconds, launch to exit | Peak MB | Training time alone", rows)
@@ -94,22 +118,29 @@ def memory(runs: Runs) -> str:
         ("Loading it", state, load["load_newest_mb"]),
         ("Reading a CSV, all of `ddp_rpc`'s three processes", csv["file_mb"], csv["node_mb"]),
     ]
-    cells = ([work, f"{size:,.0f}", f"{extra:,.0f}", f"{extra / size:.2f}"] for work, size, extra in rows)
-    return table("Work | File, MB | Extra memory at the peak, MB | As a multiple of the file", cells)
+    cells = (
+        [work, f"{size:,.0f}", f"{extra:,.0f}", f"{extra / size:.2f}"] for work, size, extra in rows
+    )
+    return table(
+        "Work | File, MB | Extra memory at the peak, MB | As a multiple of the file", cells
+    )
 
 
 def save_pause(runs: Runs) -> str:
-    background, blocking = runs["100m"][0]["background_s"], runs["100m"][0]["blocking_s"]
+    background = runs["100m"][0]["background_s"]
+    blocking = runs["100m"][0]["blocking_s"]
     return (
-        f"With `--model 100m` on two ranks, a background save pauses training for {background:.2f} s and a "
-        f"blocking one for {blocking:.2f} s: {background / blocking:.2f} of it. Each is the median of three."
+        "With `--model 100m` on two ranks, a background save pauses training for "
+        f"{background:.2f} s and a blocking one for {blocking:.2f} s: {background / blocking:.2f} "
+        "of it. Each is the median of three."
     )
 
 
 def slow_link(runs: Runs) -> str:
     rows = []
     for model in ("cnn", "mlp"):
-        ours, ddp = runs[f"{model} local SGD"][-1], runs[f"{model} DDP"][-1]
+        ours = runs[f"{model} local SGD"][-1]
+        ddp = runs[f"{model} DDP"][-1]
         cells = (f"{run['accuracy']:.2%} after {run['seconds']:.0f} s" for run in (ddp, ours))
         rows.append([f"`{model}`", *cells, f"{ddp['seconds'] / ours['seconds']:.1f}"])
     return table("Model | DDP | `local_sgd.py --sync_every 20` | Times sooner", rows)
@@ -122,12 +153,18 @@ def machines(results: dict[str, Any]) -> str:
     for comparison in results["comparisons"].values():
         if (machine := comparison.get("hardware", results["hardware"])) != results["hardware"]:
             others.setdefault(machine, []).append(comparison["title"])
-    exceptions = (f" These were measured on {name}: {'; '.join(titles)}." for name, titles in others.items())
+    exceptions = (
+        f" These were measured on {name}: {'; '.join(titles)}." for name, titles in others.items()
+    )
     return f"Measured on {results['hardware']}, with {versions}.{''.join(exceptions)}"
 
 
 def tables(results: dict[str, Any]) -> dict[str, str]:
-    sections = {"machine": machines(results), "ratios": ratio_table(results), "runs": run_table(results)}
+    sections = {
+        "machine": machines(results),
+        "ratios": ratio_table(results),
+        "runs": run_table(results),
+    }
     for write in (sparse_hook, snapshots, options, to_90, tenfold, memory, save_pause, slow_link):
         if comparison := results["comparisons"].get(write.__name__):
             sections[write.__name__] = write(comparison["runs"])
@@ -137,5 +174,7 @@ def tables(results: dict[str, Any]) -> dict[str, str]:
 def fill_in(page: Path, sections: dict[str, str]) -> None:
     """Replace what stands between each <!-- name --> and the next <!-- end -->."""
     marked = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
-    text = marked.sub(lambda found: f"{found[1]}\n{sections[found[2]]}\n\n{found[3]}", page.read_text("utf-8"))
+    text = marked.sub(
+        lambda found: f"{found[1]}\n{sections[found[2]]}\n\n{found[3]}", page.read_text("utf-8")
+    )
     page.write_text(text, "utf-8")

@@ -3,6 +3,7 @@
 torchrun --standalone --nproc-per-node 2 all_to_all.py
 """
 
+import math
 from argparse import Namespace
 from datetime import timedelta
 from typing import Any
@@ -18,19 +19,22 @@ from hybrid_model import classify
 from node_data import load_once_a_node
 from recipe import OPTIMIZERS, add_arguments
 from sharded_model import ShardedModel
-from support import process
-from support.cli import Parser, one_line_errors, torchrun_layout
-from support.devices import announce, local_device
-from support.files import map_tensors
-from support.joined_rows import join_rows
-from support.limits import require_memory
-from support.printing import Percent
-from support.progress import Progress, seed_from
-from support.rendezvous import restart_safe_store
-from support.resuming import Snapshots, throwaway_step
-from support.run_directory import RunDirectory
-from support.shuffle import shuffled_batches
-from support.step_log import StepLog
+from support.data import shuffled_batches
+from support.reporting import Progress, RunDirectory, StepLog
+from support.runtime import (
+    Parser,
+    Percent,
+    announce,
+    local_device,
+    map_tensors,
+    one_line_errors,
+    process,
+    require_memory,
+    restart_safe_store,
+    seed_from,
+    torchrun_layout,
+)
+from support.saving import Snapshots, join_rows, throwaway_step
 
 
 def ddp_setup(device: torch.device, timeout: timedelta) -> None:
@@ -50,10 +54,17 @@ def ddp_setup(device: torch.device, timeout: timedelta) -> None:
 
 
 def train(
-    model: ShardedModel, head: DDP, optimizer: Optimizer, data: Split, progress: Progress, args: Namespace
+    model: ShardedModel,
+    head: DDP,
+    optimizer: Optimizer,
+    data: Split,
+    progress: Progress,
+    args: Namespace,
 ) -> None:
     """Train for one epoch."""
-    rank, world_size, device = dist.get_rank(), dist.get_world_size(), model.table.weight.device
+    rank = dist.get_rank()
+    world_size = dist.get_world_size()
+    device = model.table.weight.device
     batches = shuffled_batches(len(data), args.batch_size * world_size, args.seed, progress.epoch)
     seed_from(device, args.seed, progress.epoch, rank)
     log = StepLog(progress, len(batches), args.epochs, args)
@@ -61,15 +72,16 @@ def train(
     model.train()
     for samples in batches[:, rank::world_size]:
         ids, offsets, labels = data.batch(samples)
-        loss = F.cross_entropy(
-            classify(head, model.look_up(ids, offsets), offsets.to(device)), labels.to(device)
-        )
+        sums = model.look_up(ids, offsets)
+        logits = classify(head, sums, offsets.to(device))
+        loss = F.cross_entropy(logits, labels.to(device))
         optimizer.zero_grad()
         loss.backward()  # DDP averages the head's gradients, and the table's go to their owners.
         optimizer.step()
         progress.advance(batches.shape[1])
         log.add(loss.detach() * len(labels), optimizer, len(labels))
-    dist.all_reduce(loss_sum := torch.tensor(log.take_loss()).to(device))
+    loss_sum = torch.tensor(log.take_loss()).to(device)
+    dist.all_reduce(loss_sum)
     progress.add_loss(loss_sum.item())
     progress.trained = True
 
@@ -77,24 +89,31 @@ def train(
 @torch.no_grad()
 def evaluate(model: ShardedModel, data: Split) -> dict[str, float]:
     """Score every held-out row once. A label that training never saw is wrong, and adds no loss."""
-    rank, world_size, device = dist.get_rank(), dist.get_world_size(), model.table.weight.device
-    loss_sum, counts = torch.zeros((), device=device), torch.zeros(2, dtype=torch.int64, device=device)
-    # Every look-up is a collective, so the shares are filled up to one length with a row that is not scored.
-    share = torch.arange(-(-len(data) // world_size)) * world_size + rank
+    rank = dist.get_rank()
+    world_size = dist.get_world_size()
+    device = model.table.weight.device
+    loss_sum = torch.zeros((), device=device)
+    counts = torch.zeros(2, dtype=torch.int64, device=device)
+    # Every look-up is a collective, so shards are padded to one length. Padding is not scored.
+    shard = torch.arange(math.ceil(len(data) / world_size)) * world_size + rank
     model.eval()
-    for samples in share.split(256):
+    for samples in shard.split(256):
         ids, offsets, labels = data.batch(samples.clamp(max=len(data) - 1))
         real = int((samples < len(data)).sum())
-        logits = classify(model.head, model.look_up(ids, offsets), offsets.to(device))[:real]
-        loss_sum += F.cross_entropy(
-            logits, labels := labels[:real].to(device), ignore_index=UNSEEN, reduction="sum"
-        )
+        sums = model.look_up(ids, offsets)
+        logits = classify(model.head, sums, offsets.to(device))[:real]
+        labels = labels[:real].to(device)
+        loss_sum += F.cross_entropy(logits, labels, ignore_index=UNSEEN, reduction="sum")
         counts[0] += (logits.argmax(dim=1) == labels).sum()
         counts[1] += real
     dist.all_reduce(loss_sum)
     dist.all_reduce(counts)
     correct, seen = counts.tolist()
-    return {"test_loss": loss_sum.item() / seen, "test_accuracy": Percent(correct / seen), "test_count": seen}
+    return {
+        "test_loss": loss_sum.item() / seen,
+        "test_accuracy": Percent(correct / seen),
+        "test_count": seen,
+    }
 
 
 def own_state(model: ShardedModel, optimizer: Optimizer) -> dict[str, Any]:
@@ -105,11 +124,15 @@ def own_state(model: ShardedModel, optimizer: Optimizer) -> dict[str, Any]:
 
 def whole_state(model: ShardedModel, optimizer: Optimizer, args: Namespace) -> dict[str, Any]:
     """On rank 0, with the table's shards joined."""
+
+    def joined(shard: torch.Tensor) -> torch.Tensor:
+        if shard.dim() == 0:  # The optimizer's count of steps.
+            return shard
+        return join_rows(shard, args.out, args.timeout)
+
     state = own_state(model, optimizer)
     for part in state.values():
-        part["table.weight"] = map_tensors(
-            lambda rows: join_rows(rows, args.out, args.timeout) if rows.dim() else rows, part["table.weight"]
-        )
+        part["table.weight"] = map_tensors(joined, part["table.weight"])
     return state
 
 
@@ -119,11 +142,14 @@ def main(args: Namespace) -> None:
     device = local_device(args.device, local_rank, local_world_size)
     ddp_setup(device, timedelta(seconds=args.timeout))
     announce(device, args.batch_size * dist.get_world_size())
-    torch.sparse.check_sparse_tensor_invariants.disable()  # As by default. Saying so avoids a warning.
-    shard_bytes = 4 * args.table_rows * args.embedding_dim / dist.get_world_size()
-    here = local_world_size * (2 if args.optimizer == "adagrad" else 1) if device.type == "cpu" else 1
+    # As by default. Saying so avoids a warning.
+    torch.sparse.check_sparse_tensor_invariants.disable()
+    needed = 4 * args.table_rows * args.embedding_dim / dist.get_world_size()
+    if device.type == "cpu":  # All the node's shards stay in main memory, with Adagrad's sums.
+        needed *= local_world_size
+        needed *= 2 if args.optimizer == "adagrad" else 1
     require_memory(
-        here * shard_bytes, "this node's part of the table", "Lower --table_rows or --embedding_dim."
+        needed, "this node's part of the table", "Lower --table_rows or --embedding_dim."
     )
 
     (train_data, test_data), facts = load_once_a_node(args)
@@ -131,15 +157,19 @@ def main(args: Namespace) -> None:
     snapshots = Snapshots(out)
     snapshots.require_one_job()
     model = ShardedModel(len(facts["classes"]), args).to(device)
-    head = DDP(model.head, device_ids=None if device.type == "cpu" else [device.index])  # Not the table.
+    # Not the table.
+    head = DDP(model.head, device_ids=None if device.type == "cpu" else [device.index])
     with throwaway_step(head):
         head(torch.zeros(1, args.embedding_dim, device=device)).sum().backward()
     optimizer = OPTIMIZERS[args.optimizer](model.parameters(), lr=args.lr)
 
     progress = Progress()
-    if snapshot := snapshots.load_part(("table.", model.rows, "head."), into=own_state(model, optimizer)):
+    own_part = ("table.", model.rows, "head.")  # These rows of the table, and all of the head.
+    snapshot = snapshots.load_part(own_part, into=own_state(model, optimizer))
+    if snapshot:
         model.load_state_dict(snapshot["MODEL_STATE"])
-        moments = {i: snapshot["OPTIMIZER_STATE"][name] for i, (name, _) in enumerate(model.named_parameters())}
+        names = [name for name, _ in model.named_parameters()]
+        moments = {i: snapshot["OPTIMIZER_STATE"][name] for i, name in enumerate(names)}
         optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
         progress = snapshots.resume(snapshot, args.epochs)
 
@@ -148,12 +178,15 @@ def main(args: Namespace) -> None:
         if not progress.trained:
             train(model, head, optimizer, train_data, progress, args)
         state = whole_state(model, optimizer, args)
-        snapshots.save(progress.state_dict() | state)  # So that a failed evaluation costs no training.
+        # So that a failed evaluation costs no training.
+        snapshots.save(progress.state_dict() | state)
         dist.barrier()  # Or an error on another rank could end the job in the middle of this save.
         progress.finish_epoch(**evaluate(model, test_data))
         out.log_epoch(progress)
         snapshots.save(progress.state_dict() | state)
-    out.save_checkpoint((state or whole_state(model, optimizer, args))["MODEL_STATE"])
+    if state is None:  # There was nothing left to train.
+        state = whole_state(model, optimizer, args)
+    out.save_checkpoint(state["MODEL_STATE"])
 
     dist.barrier()  # No rank leaves while another may still need its connections.
     dist.destroy_process_group()

@@ -16,15 +16,16 @@ import torch
 
 from delimited import BadRow
 from kinds import BINS, Kind, days
-from support.printing import note
+from support.runtime import note
 from table import Table
 from values import Ambiguous, Spelling, is_missing
 
-# Runs of anything but ASCII punctuation and spaces. Unlike \w, this keeps the vowel marks of other scripts.
+# Runs of anything but ASCII punctuation and spaces. Unlike \w, this keeps the vowel marks of other
+# scripts.
 WORD = re.compile(r"[^\s!-/:-@\[-`{-~]+")
 STRAIGHT_QUOTES = str.maketrans("‘’“”", "''\"\"")
 REPEATS_A_SPREAD = 16
-# A feature learns as fast as it is repeated. Beside numbers, one that stood once would be drowned out.
+# A repeated id learns faster. Numbers repeat theirs, so beside them categories must too.
 REPEATS_OF_A_CATEGORY = 8
 
 
@@ -39,7 +40,9 @@ def word_features(column: str, word: str) -> array:
     pieces = [marked[i : i + n] for n in (3, 4, 5) for i in range(len(marked) - n + 1)]
     if not word.isascii():  # Where a character is a syllable or a word, three are too many.
         pieces += [*word, *(a + b for a, b in itertools.pairwise(word))]
-    return array("I", [hashed(column, "word", word), *(hashed(column, "piece", piece) for piece in pieces)])
+    return array(
+        "I", [hashed(column, "word", word), *(hashed(column, "piece", piece) for piece in pieces)]
+    )
 
 
 def cell_features(column: str, kind: str, cell: str) -> array:
@@ -48,31 +51,46 @@ def cell_features(column: str, kind: str, cell: str) -> array:
     if kind == "category":
         return array("I", [hashed(column, "value", " ".join(cell.split()))])
     words = WORD.findall(cell)
-    features = array("I", [hashed(column, "pair", f"{a} {b}") for a, b in itertools.pairwise(["", *words, ""])])
+    features = array(
+        "I", [hashed(column, "pair", f"{a} {b}") for a, b in itertools.pairwise(["", *words, ""])]
+    )
     for word in words:
         features += word_features(column, word)
     return features
 
 
-def measure_features(column: str, kind: dict[str, Any], cell: str, spelling: Spelling) -> tuple[array, bool]:
+def measure_features(
+    column: str, kind: dict[str, Any], cell: str, spelling: Spelling
+) -> tuple[array, bool]:
     """For a number or a date. Also whether the cell is odd: something else, or in another unit."""
     parts: dict[str, Any] = {}
     if is_missing(cell):
-        value, parts = None, {"missing": ""}
+        value = None
+        parts = {"missing": ""}
     elif kind["kind"] == "number":
         value, unit = spelling.number(cell)
         parts = {"unit": unit} if unit != kind["unit"] and value is not None else {}
-    elif value := (date := spelling.date(cell)) and days(date):  # type: ignore[assignment]
-        parts = dict(year=date.year, month=date.month, day=date.day, weekday=date.weekday(), hour=date.hour)
+    else:
+        date = spelling.date(cell)
+        value = days(date) if date else None
+        if date and value:
+            parts = dict(
+                year=date.year,
+                month=date.month,
+                day=date.day,
+                weekday=date.weekday(),
+                hour=date.hour,
+            )
     if value is None and not parts:
         return cell_features(column, "category", cell), True
     features = array("I")
     if value is not None:
-        # A row of the table is added as often as the value is far from the mean, which makes a straight line.
+        # A linear feature: one id, repeated in proportion to the value's distance from the mean.
         distance = (value - kind["mean"]) / kind["spread"] if kind["spread"] else 0
         times = round(REPEATS_A_SPREAD * min(abs(distance), 3))
         features = array("I", [hashed(column, "above" if distance > 0 else "below", "")]) * times
-        # Bins bend that line. Wide ones are learned from few rows, and narrow ones add detail.
+        # Quantile bins add non-linear features. Wide ones are learned from few rows, and narrow
+        # ones add detail.
         narrowest = bisect.bisect_left(kind["edges"][1:-1], value)
         parts |= {f"of {bins}": narrowest * bins // BINS for bins in (2, 4, 8, 16)}
         if value in kind["common"]:
@@ -99,8 +117,11 @@ class Bags:
             return measure_features(name, columns[name], cell, spelling or Spelling())  # type: ignore[arg-type]
 
         self.file = file or io.BytesIO()
-        places, starts = {name: table.place(name) for name in columns}, array("q", [self.file.tell() // 4])
-        repeats = 1 if all(isinstance(kind, str) for kind in columns.values()) else REPEATS_OF_A_CATEGORY
+        places = {name: table.place(name) for name in columns}
+        starts = array("q", [self.file.tell() // 4])
+        repeats = (
+            1 if all(isinstance(kind, str) for kind in columns.values()) else REPEATS_OF_A_CATEGORY
+        )
         odd: Counter[str] = Counter()
         examples: dict[str, str] = {}
         for row in table.rows:
@@ -108,9 +129,11 @@ class Bags:
             for name, kind in columns.items():
                 cell = row.cells[places[name]]
                 try:
-                    more, is_odd = (
-                        (cell_features(name, kind, cell), 0) if isinstance(kind, str) else measured(name, cell)
-                    )
+                    if isinstance(kind, str):
+                        more = cell_features(name, kind, cell)
+                        is_odd = False
+                    else:
+                        more, is_odd = measured(name, cell)
                 except Ambiguous as error:
                     raise BadRow(table.path, row.line, str(error)) from error
                 hashes += more * repeats if kind == "category" else more
@@ -121,13 +144,16 @@ class Bags:
             starts.append(starts[-1] + len(hashes))
         self.starts = np.frombuffer(starts, np.int64)
         for name, cells in odd.items():
-            note(f"{table.path}: {cells} cells of {name!r} have another kind or unit, as has {examples[name]}.")
+            note(
+                f"{table.path}: {cells} cells of {name!r} have another kind or unit, as has "
+                f"{examples[name]}."
+            )
 
     def __len__(self) -> int:
         return len(self.starts) - 1
 
     def __getstate__(self) -> dict[str, Any]:
-        """A file on disk does not travel: the receiver has its own handle on it."""
+        """A file on disk is not pickled: the receiver has its own handle on it."""
         return vars(self) if isinstance(self.file, io.BytesIO) else {"starts": self.starts}
 
     def read(self, start: int, stop: int) -> np.ndarray:
@@ -140,7 +166,9 @@ class Bags:
 
     def checksum(self, before: int) -> int:
         for start in range(self.starts[0], self.starts[-1], 1 << 20):
-            before = zlib.crc32(self.read(start, min(start + (1 << 20), self.starts[-1])).data, before)
+            before = zlib.crc32(
+                self.read(start, min(start + (1 << 20), self.starts[-1])).data, before
+            )
         return before
 
     def take(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

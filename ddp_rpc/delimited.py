@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from support.errors import UsageError
-from support.printing import counted
+from support.runtime import UsageError, with_progress
 
 DELIMITERS = ",\t;|"
 LONGEST_CELL = 1_000_000
@@ -36,7 +35,9 @@ class BadRow(UsageError):
         self.line = line
 
 
-def split(text: Iterable[str], path: Path, delimiter: str, quotes: bool, strict: bool = True) -> Iterator[Row]:
+def split(
+    text: Iterable[str], path: Path, delimiter: str, quotes: bool, strict: bool = True
+) -> Iterator[Row]:
     """The rows that are not blank, with the spaces around their cells removed."""
     csv.field_size_limit(LONGEST_CELL)
     reader = csv.reader(
@@ -55,11 +56,13 @@ def split(text: Iterable[str], path: Path, delimiter: str, quotes: bool, strict:
     except csv.Error as error:
         if "field limit" in str(error):
             problem = (
-                f"a cell is over the limit of {LONGEST_CELL:,} characters. Shorten it, or close its quote."
+                f"a cell is over the limit of {LONGEST_CELL:,} characters. Shorten it, or close "
+                "its quote."
             )
         else:
             problem = (
-                'a quote is not closed at the end of its cell. Write "" inside quotes, or use --quotes none.'
+                "a quote is not closed at the end of its cell. "
+                'Write "" inside quotes, or use --quotes none.'
             )
         raise BadRow(path, line, problem) from error
 
@@ -73,13 +76,17 @@ def fits(row: Row, width: int, padded: int = 0) -> bool:
     return len(row.cells) >= width and (len(row.cells) == padded or not any(row.cells[width:]))
 
 
-def judge(text: str, path: Path, delimiter: str, is_header: Callable[[list[str]], bool] | None) -> Layout:
+def judge(
+    text: str, path: Path, delimiter: str, is_header: Callable[[list[str]], bool] | None
+) -> Layout:
     layouts: list[Layout] = []
     start = text[: 2 * LONGEST_CELL]
     for quotes in (True, False):
         rows: list[Row] = []
         try:
-            for row in itertools.islice(split(start, path, delimiter, quotes, strict=False), ROWS_TO_JUDGE_BY):
+            for row in itertools.islice(
+                split(start, path, delimiter, quotes, strict=False), ROWS_TO_JUDGE_BY
+            ):
                 rows.append(row)
         except BadRow:
             if not rows and not quotes and not layouts:
@@ -109,7 +116,8 @@ def find_layout(
     best, *others = sorted(layouts, key=lambda layout: layout[2:], reverse=True)
     if not is_header and best.evenness == 1 and others and others[0].evenness == 1:
         raise UsageError(
-            f"{path} splits evenly on {best.delimiter!r} and {others[0].delimiter!r}. Give --delimiter."
+            f"{path} splits evenly on {best.delimiter!r} and {others[0].delimiter!r}. Give "
+            "--delimiter."
         )
     return best
 
@@ -121,18 +129,33 @@ def without_hint(text: str) -> tuple[str, str | None]:
 
 
 class Rows:
-    """The rows from the layout's first on, each at least `width` cells wide, read anew for each loop over them.
+    """The rows from the layout's first on, each at least `width` cells wide, read anew for each
+    loop over them.
 
     Making this checks them all. With `header`, the first is left out.
     """
 
     def __init__(
-        self, lines: Iterable[str], path: Path, layout: Layout, width: int, quotes: str, header: bool = False
+        self,
+        lines: Iterable[str],
+        path: Path,
+        layout: Layout,
+        width: int,
+        quotes: str,
+        header: bool = False,
     ) -> None:
-        self.lines, self.path, self.layout, self.width, self.header = lines, path, layout, width, header
-        # Spreadsheets quote the cells of a TSV. Most other programs never do, and a quote is then just text.
-        unsure = quotes == "auto" and layout.delimiter == "\t" and any('"' in line for line in lines)
-        readings, failures = {}, []
+        self.lines = lines
+        self.path = path
+        self.layout = layout
+        self.width = width
+        self.header = header
+        # Spreadsheets quote the cells of a TSV. Most other programs never do, and a quote is then
+        # just text.
+        unsure = (
+            quotes == "auto" and layout.delimiter == "\t" and any('"' in line for line in lines)
+        )
+        readings = {}
+        failures = []
         for self.quotes in (True, False) if unsure else (quotes != "none",):
             try:
                 readings[self.quotes] = Counter(map(filled_width, self))
@@ -140,19 +163,23 @@ class Rows:
                 failures.append(failure)
         if not readings:
             raise max(failures, key=lambda failure: failure.line)
-        self.quotes, self.filled_widths = max(readings), readings[max(readings)]
+        self.quotes = max(readings)
+        self.filled_widths = readings[max(readings)]
         if len(self) != readings[min(readings)].total():
             line = next(row.line for row in self if any("\n" in cell for cell in row.cells))
             raise BadRow(
-                path, line, "a quote here may be text, or may join lines. Say --quotes none or --quotes csv."
+                path,
+                line,
+                "a quote here may be text, or may join lines. Say --quotes none or --quotes csv.",
             )
 
     def __len__(self) -> int:
         return self.filled_widths.total()
 
     def __iter__(self) -> Iterator[Row]:
-        first, delimiter = self.layout.first, self.layout.delimiter
-        lines = counted(self.lines, getattr(self.lines, "lines", 0), self.path.name, "line")
+        first = self.layout.first
+        delimiter = self.layout.delimiter
+        lines = with_progress(self.lines, getattr(self.lines, "lines", 0), self.path.name, "line")
         below = (line if number >= first.line else "\n" for number, line in enumerate(lines, 1))
         rows = split(below, self.path, delimiter, self.quotes)
         header = next(rows).cells if self.header else []
@@ -160,7 +187,9 @@ class Rows:
             if not fits(row, self.width, len(header)):
                 problem = f"{len(row.cells)} cells, where the table has {self.width} columns."
                 raise BadRow(
-                    self.path, row.line, f"{problem} Mend the row, or quote cells that hold {delimiter!r}."
+                    self.path,
+                    row.line,
+                    f"{problem} Mend the row, or quote cells that hold {delimiter!r}.",
                 )
             if self.width > 1 and row.cells == header:
                 raise BadRow(self.path, row.line, "the header is repeated here. Remove this line.")

@@ -1,4 +1,4 @@
-"""From a user's tables to training and held-out bags of ids, and a summary of what was understood."""
+"""Turn a user's tables into training and held-out bags of ids, and say what was read."""
 
 import itertools
 import random
@@ -30,11 +30,10 @@ from labels import (
     require_classes,
     tell_of_unseen,
 )
-from support.errors import UsageError
-from support.finished_run import read_run
-from support.printing import say
-from support.snapshot_format import read
-from support.summary import listed, say_classes
+from support.data import listed, say_classes
+from support.reporting import read_run
+from support.runtime import UsageError, say
+from support.saving import read_snapshot
 from table import LABEL_NAMES, Table, open_table, plain
 from values import Ambiguous, Spelling, is_missing
 
@@ -62,35 +61,40 @@ def earlier_run(args: Namespace) -> dict[str, Any]:
     if snapshot.with_name("run.json").exists():
         return read_run(snapshot.parent)
     try:
-        return {"without_numbers": "kinds" not in read(snapshot, mapped=True)["SETTINGS"]}
+        return {"without_numbers": "kinds" not in read_snapshot(snapshot, mapped=True)["SETTINGS"]}
     except UsageError:  # The resume will say what is wrong with it.
         return {}
 
 
-def sample(table: Table, names: list[str], rows: Container[int]) -> tuple[dict[str, list[str]], set[str]]:
-    """The start of each cell of these rows, by column, and the columns that have nothing in any row."""
-    places, empty = {name: table.place(name) for name in names}, set(names)
+def sample(
+    table: Table, names: list[str], rows: Container[int]
+) -> tuple[dict[str, list[str]], set[str]]:
+    """The start of each cell of these rows, by column, and the columns that are always empty."""
+    places = {name: table.place(name) for name in names}
+    empty = set(names)
     cells: dict[str, list[str]] = {name: [] for name in names}
     for number, row in enumerate(table.rows):
         empty = {name for name in empty if not row.cells[places[name]]}
-        for name in names if number in rows else ():
-            cells[name].append(row.cells[places[name]][:100])
+        if number in rows:
+            for name in names:
+                cells[name].append(row.cells[places[name]][:100])
     return cells, empty
 
 
 def spelling_of(table: Table, columns: dict[str, Any], args: Namespace) -> Spelling:
     numbers = [name for name, kind in columns.items() if kind == "number" or "unit" in kind]
-    places, rows = (
-        list(map(table.place, numbers)),
-        itertools.islice(table.rows, 20_000 // (len(numbers) + 1) + 100),
+    places = list(map(table.place, numbers))
+    rows = itertools.islice(table.rows, 20_000 // (len(numbers) + 1) + 100)
+    return Spelling.of(
+        (row.cells[place] for row in rows for place in places), table.delimiter, args
     )
-    return Spelling.of((row.cells[place] for row in rows for place in places), table.delimiter, args)
 
 
 def learn_columns(table: Table, names: list[str], rows: array, args: Namespace) -> dict[str, Kind]:
     """`rows` are the training rows. A column that has nothing in it is left out."""
     given = {
-        plain(name): kind for name, _, kind in (w.rpartition("=") for w in getattr(args, "kinds", None) or [])
+        plain(name): kind
+        for name, _, kind in (w.rpartition("=") for w in getattr(args, "kinds", None) or [])
     }
     if unknown := given.keys() - names:
         raise UsageError(
@@ -99,10 +103,17 @@ def learn_columns(table: Table, names: list[str], rows: array, args: Namespace) 
     stride = max(1, len(rows) // min(50_000, max(1000, MOST_CELLS_SAMPLED // len(names))))
     cells, empty = sample(table, names, set(rows[::stride]))
     dates = Spelling.of([], table.delimiter, args)
-    kinds = {name: given.get(name) or guess_kind(cells[name], dates) for name in names if name not in empty}
+    kinds = {
+        name: given.get(name) or guess_kind(cells[name], dates)
+        for name in names
+        if name not in empty
+    }
     if not kinds:
-        raise UsageError(f"{table.path} has nothing beside its labels. Give it columns to learn from.")
-    spelling, columns = spelling_of(table, kinds, args), {}
+        raise UsageError(
+            f"{table.path} has nothing beside its labels. Give it columns to learn from."
+        )
+    spelling = spelling_of(table, kinds, args)
+    columns = {}
     for name, kind in kinds.items():
         try:
             filled = [cell for cell in cells[name] if not is_missing(cell)]
@@ -115,7 +126,10 @@ def learn_columns(table: Table, names: list[str], rows: array, args: Namespace) 
 def load_splits(
     args: Namespace, earlier: dict[str, Any] | None = None, file: IO[bytes] | None = None
 ) -> tuple[list[Split], dict[str, Any]]:
-    """The training and the held-out rows, and the facts for run.json. Their ids go to `file`, if given."""
+    """The training and the held-out rows, and the facts for run.json.
+
+    Their ids go to `file`, if given.
+    """
     earlier = earlier_run(args) if earlier is None else earlier
     table = open_table(args.data, args, [args.label] if args.label else list(LABEL_NAMES))
     label = table.label_name(args.label)
@@ -135,10 +149,15 @@ def load_splits(
     else:  # Shuffled first, because tables are often sorted by class.
         random.Random(args.seed).shuffle(rows)
         held_out = max(1, round(HELD_OUT * len(rows)))
-        test_spellings, test_labels, test_rows, rows = spellings, labels, rows[:held_out], rows[held_out:]
+        test_spellings = spellings
+        test_labels = labels
+        test_rows = rows[:held_out]
+        rows = rows[held_out:]
 
     apart = spellings if earlier.get("without_numbers") else earlier.get("classes", [])
-    classes = class_names([spellings[number] for number in {labels[row] for row in rows}], set(apart))
+    classes = class_names(
+        [spellings[number] for number in {labels[row] for row in rows}], set(apart)
+    )
     if len(classes) < 2:
         raise UsageError(f"{args.data} has only one class left once a fifth is held out. Add rows.")
     test_numbers = class_numbers(test_spellings, classes)
@@ -152,29 +171,41 @@ def load_splits(
         columns = {name: column_kind(table.column(name)) for name in names}
     elif not columns or not columns.keys() <= set(names) <= {*columns, *earlier.get("empty", [])}:
         columns = learn_columns(table, names, rows, args)
-    bags = test_bags = Bags(table, columns, args.table_rows, spelling_of(table, columns, args), file)
+    bags = test_bags = Bags(
+        table, columns, args.table_rows, spelling_of(table, columns, args), file
+    )
     if args.test_data:
         test_bags = Bags(other, columns, args.table_rows, spelling_of(other, columns, args), file)
 
     def split(bags: Bags, rows: array, labels: array, numbers: list[int]) -> Split:
         return Split(
-            bags, torch.from_numpy(np.array(rows)), torch.from_numpy(np.take(numbers, np.take(labels, rows)))
+            bags,
+            torch.from_numpy(np.array(rows)),
+            torch.from_numpy(np.take(numbers, np.take(labels, rows))),
         )
 
     train = split(bags, rows, labels, class_numbers(spellings, classes))
     test = split(test_bags, test_rows, test_labels, test_numbers)
     empty = [name for name in names if name not in columns]
-    say(f"{len(train)} rows of {args.data} | holding out {len(test)} of {args.test_data or 'them, seeded'}")
+    say(
+        f"{len(train)} rows of {args.data} | holding out {len(test)} of "
+        f"{args.test_data or 'them, seeded'}"
+    )
     kinds = (f"{name}: {describe(columns[name])}" for name in table.names if name in columns)
     say(f"label: {label} | {listed(kinds)}")
-    if left := [
-        f"{n} (empty)" if n in empty else n for n in table.names if n and n != label and n not in columns
-    ]:
-        say(f"left out: {listed(left)}")
+    unused = [name for name in table.names if name and name != label and name not in columns]
+    if unused:
+        say("left out: " + listed(f"{name} (empty)" if name in empty else name for name in unused))
     say_classes(classes, train.labels, test.labels)
 
-    checksum = bags.checksum(zlib.crc32(train.labels.numpy().data, zlib.crc32(repr(classes).encode())))
+    checksum = bags.checksum(
+        zlib.crc32(train.labels.numpy().data, zlib.crc32(repr(classes).encode()))
+    )
     summary = f"{len(train)} rows in {len(classes)} classes, crc {checksum:08x}"
-    layout = [name for place, name in enumerate(table.names) if place < table.filled or name not in empty]
-    facts = dict(data=summary, layout=layout, label=label, columns=columns, empty=empty, classes=classes)
+    layout = [
+        name for place, name in enumerate(table.names) if place < table.filled or name not in empty
+    ]
+    facts = dict(
+        data=summary, layout=layout, label=label, columns=columns, empty=empty, classes=classes
+    )
     return [train, test], facts

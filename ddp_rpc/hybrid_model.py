@@ -1,4 +1,4 @@
-"""A large sparse table under a small dense head: in one process, or spread over servers and trainers."""
+"""A large sparse table under a small dense head: in one process, or over servers and trainers."""
 
 from argparse import Namespace
 from typing import Any
@@ -9,11 +9,14 @@ from torch import nn
 
 def shard_rows(table_rows: int, servers: int) -> list[slice]:
     """Each server holds one run of rows. Hashing spreads the load evenly over them."""
-    return [slice(table_rows * i // servers, table_rows * (i + 1) // servers) for i in range(servers)]
+    return [
+        slice(table_rows * i // servers, table_rows * (i + 1) // servers) for i in range(servers)
+    ]
 
 
 def build_table(rows: int, args: Namespace) -> nn.EmbeddingBag:
-    # Zeros, so that a feature that training never saw adds nothing, and any sharding starts the same.
+    # Zeros, so that a feature that training never saw adds nothing, and any sharding starts the
+    # same.
     zeros = torch.zeros(rows, args.embedding_dim)
     # sparse=True: a gradient holds only the rows that the batch used.
     return nn.EmbeddingBag.from_pretrained(
@@ -28,7 +31,8 @@ def build_head(classes: int, args: Namespace) -> nn.Module:
 
 def classify(head: nn.Module, sums: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
     # The square root keeps long and short rows on the same scale.
-    return head((sums / offsets.diff().sqrt().unsqueeze(1)).to(next(head.parameters()).device))
+    scaled = sums / offsets.diff().sqrt().unsqueeze(1)
+    return head(scaled.to(next(head.parameters()).device))
 
 
 class LocalModel(nn.Module):
@@ -36,18 +40,24 @@ class LocalModel(nn.Module):
 
     def __init__(self, classes: int, args: Namespace) -> None:
         super().__init__()
-        self.table, self.head = build_table(args.table_rows, args), build_head(classes, args)
+        self.table = build_table(args.table_rows, args)
+        self.head = build_head(classes, args)
 
     def forward(self, ids: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
         return classify(self.head, self.table(ids, offsets), offsets)
 
 
 class HybridModel(nn.Module):
-    """`shards` are RemoteModules, one on each server. `head` is local, and wrapped in DDP for training."""
+    """`shards` are RemoteModules, one on each server.
+
+    `head` is local, and wrapped in DDP for training.
+    """
 
     def __init__(self, shards: list[Any], table_rows: int, head: nn.Module) -> None:
         super().__init__()
-        self.shards, self.rows, self.head = shards, shard_rows(table_rows, len(shards)), head
+        self.shards = shards
+        self.rows = shard_rows(table_rows, len(shards))
+        self.head = head
 
     def forward(self, ids: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
         lookups = []

@@ -1,6 +1,7 @@
 """Learn from the training rows what each column holds, and where its bins lie.
 
-A kind is "text" or "category", or for numbers and dates a dict that also has their bins. run.json keeps them.
+A kind is "text" or "category", or for numbers and dates a dict that also has their bins. run.json
+keeps them.
 """
 
 from argparse import ArgumentTypeError
@@ -14,13 +15,16 @@ from values import LIKE_A_DATE, Ambiguous, Spelling, is_missing, readings
 
 KINDS = ("number", "date", "category", "text")
 BINS = 16
-MOST_VALUES, FEWEST_REPEATS = 256, 5
+MOST_VALUES = 256
+FEWEST_REPEATS = 5
 Kind = str | dict[str, Any]
 
 
 def name_and_kind(text: str) -> str:
     if text.rpartition("=")[2] not in KINDS or "=" not in text:
-        raise ArgumentTypeError(f"needs COLUMN=KIND, with a kind from {', '.join(KINDS)}, not {text!r}")
+        raise ArgumentTypeError(
+            f"needs COLUMN=KIND, with a kind from {', '.join(KINDS)}, not {text!r}"
+        )
     return text
 
 
@@ -28,7 +32,8 @@ def column_kind(cells: list[str]) -> str:
     """Text if cells tend to have several words, or many characters of a script without spaces."""
     filled = [cell for cell in cells[:: max(1, len(cells) // 1000)] if cell]
     wordy = sum(
-        len(cell.split()) > 1 or (len(cell) > 5 and len(cell.encode()) > 2 * len(cell)) for cell in filled
+        len(cell.split()) > 1 or (len(cell) > 5 and len(cell.encode()) > 2 * len(cell))
+        for cell in filled
     )
     return "text" if wordy > len(filled) / 4 else "category"
 
@@ -51,7 +56,8 @@ def guess_kind(cells: list[str], dates: Spelling) -> str:
         if fitting and (len(fitting) >= 0.8 * len(some) or others <= 2 < len(set(fitting))):
             return kind
     rarely_repeats = len(filled) >= 20 and len(set(filled)) > 0.8 * len(filled)
-    return "text" if rarely_repeats else column_kind(cells)  # As text, a lone word gets character pieces.
+    # As text, a lone word gets character pieces.
+    return "text" if rarely_repeats else column_kind(cells)
 
 
 def days(date: datetime) -> float:
@@ -73,11 +79,19 @@ def learn_kind(kind: str, cells: list[str], spelling: Spelling) -> Kind:
     # A value such as a code, a round price or 0 can mean more than its size does.
     fewest = max(FEWEST_REPEATS, min(20, len(values) / 20))
     common = sorted(
-        value for value, times in Counter(sorted(values)).most_common(MOST_VALUES) if times >= fewest
+        value
+        for value, times in Counter(sorted(values)).most_common(MOST_VALUES)
+        if times >= fewest
     )
-    bulk = np.clip(sorted(values), *np.quantile(values, [0.01, 0.99])) / (largest := max(map(abs, values)) or 1)
+    largest = max(map(abs, values)) or 1
+    bulk = np.clip(sorted(values), *np.quantile(values, [0.01, 0.99])) / largest
     scale = {"mean": float(bulk.mean() * largest), "spread": float(bulk.std() * largest)}
-    return {"kind": kind, "edges": edges, "common": common, "unit": Counter(units).most_common(1)[0][0]} | scale
+    return {
+        "kind": kind,
+        "edges": edges,
+        "common": common,
+        "unit": Counter(units).most_common(1)[0][0],
+    } | scale
 
 
 def describe(kind: Kind) -> str:
@@ -85,5 +99,7 @@ def describe(kind: Kind) -> str:
         return kind
     low, *_, high = kind["edges"]
     if kind["kind"] == "date":
-        return "date ({} to {})".format(*(datetime.fromordinal(int(day) + 1).date() for day in (low, high)))
+        return "date ({} to {})".format(
+            *(datetime.fromordinal(int(day) + 1).date() for day in (low, high))
+        )
     return f"number ({low:g} to {high:g} {kind['unit']}".rstrip() + ")"

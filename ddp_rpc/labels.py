@@ -7,12 +7,12 @@ from collections.abc import Collection
 from typing import Any
 
 from delimited import BadRow
-from support.errors import UsageError
-from support.printing import note
-from support.summary import listed
+from support.data import listed
+from support.runtime import UsageError, note
 
 MOST_CLASSES = 10_000
-UNSEEN = -100  # A test label that training never saw. No prediction equals it, and cross_entropy ignores it.
+# A test label that training never saw. No prediction equals it, and cross_entropy ignores it.
+UNSEEN = -100
 
 
 def meaning(label: str) -> str:
@@ -24,19 +24,26 @@ def meaning(label: str) -> str:
 
 def read_labels(table: Any, name: str) -> tuple[list[str], array]:
     """The distinct spellings, and which of them each row has."""
-    place, numbers = table.place(name), array("i")
+    place = table.place(name)
+    numbers = array("i")
     spellings: dict[str, int] = {}
     for row in table.rows:
         if not (label := " ".join(row.cells[place].split())):
-            raise BadRow(table.path, row.line, f"the label ({name}) is empty. Fill it in, or remove the row.")
+            raise BadRow(
+                table.path, row.line, f"the label ({name}) is empty. Fill it in, or remove the row."
+            )
         numbers.append(spellings.setdefault(label, len(spellings)))
     return list(spellings), numbers
 
 
 def require_classes(table: Any, name: str, spellings: list[str]) -> None:
-    classes, rows, where = set(map(meaning, spellings)), len(table.rows), f"the column {name!r} of {table.path}"
+    classes = set(map(meaning, spellings))
+    rows = len(table.rows)
+    where = f"the column {name!r} of {table.path}"
     if len(classes) == 1:
-        raise UsageError(f"{where} has only one class, {min(classes)!r}. Check --label, or add rows.")
+        raise UsageError(
+            f"{where} has only one class, {min(classes)!r}. Check --label, or add rows."
+        )
     if rows >= 20 and len(classes) > rows / 2:
         raise UsageError(
             f"{where} has {len(classes)} values in {rows} rows, so it looks like an id. "
@@ -51,34 +58,48 @@ def require_classes(table: Any, name: str, spellings: list[str]) -> None:
 
 
 def refuse_a_title(table: Any, spellings: list[str], numbers: array) -> None:
-    """For a file that is said to have no header. Only a title or a header has a label that stands out so."""
+    """For a file that is said to have no header.
+
+    A first label that no other row has is a title or a header.
+    """
     lone = [number for number, times in Counter(numbers).items() if times == 1]
     if lone and lone == list(numbers[: len(lone)]) and len(numbers) >= 5 * len(spellings):
         raise BadRow(
             table.path,
             next(iter(table.rows)).line,
-            f"no other row has the label {spellings[0]!r}, so this looks like a title or a header. Remove it, "
-            "or leave out --no_header. If it is a row of the table, move it down.",
+            f"no other row has the label {spellings[0]!r}, so this looks like a title or a "
+            "header. Remove it, or leave out --no_header. If it is a row of the table, move it "
+            "down.",
         )
 
 
 def class_names(spellings: Collection[str], earlier: Collection[str]) -> list[str]:
     """One spelling for each meaning, or all those that an `earlier` part of this run kept apart."""
     kept = [label for label in spellings if label in earlier]
-    others = {meaning(label): label for label in sorted(spellings, key=lambda s: (len(s), s), reverse=True)}
+    others = {
+        meaning(label): label
+        for label in sorted(spellings, key=lambda s: (len(s), s), reverse=True)
+    }
     return sorted(kept + [others[key] for key in others.keys() - set(map(meaning, kept))])
 
 
 def class_numbers(spellings: list[str], classes: list[str]) -> list[int]:
-    numbers = {meaning(name): n for n, name in enumerate(classes)} | {name: n for n, name in enumerate(classes)}
+    numbers = {meaning(name): n for n, name in enumerate(classes)} | {
+        name: n for n, name in enumerate(classes)
+    }
     return [numbers.get(label, numbers.get(meaning(label), UNSEEN)) for label in spellings]
 
 
 def tell_of_unseen(unseen: Counter, rows: int, classes: list[str]) -> None:
-    theirs, ours = listed(map(repr, unseen), 5), listed(map(repr, classes), 5)
+    theirs = listed(map(repr, unseen), 5)
+    ours = listed(map(repr, classes), 5)
     if unseen.total() == rows:
         raise UsageError(
-            f"no held-out label is one that training has: they are {theirs}, against {ours}. Spell them alike."
+            f"no held-out label is one that training has: they are {theirs}, against {ours}. "
+            "Spell them alike."
         )
     if unseen:
-        note(f"{unseen.total()} of {rows} held-out rows count as wrong, because training has no {theirs}.")
+        note(
+            f"{unseen.total()} of {rows} held-out rows count as wrong, because training has no "
+            f"{theirs}."
+        )

@@ -1,4 +1,4 @@
-"""Have one trainer of each node read the tables, into a temporary file that the node's trainers share."""
+"""Have one trainer of each node read the tables, into a temporary file that the others share."""
 
 import os
 import pickle
@@ -9,17 +9,19 @@ from typing import Any
 import torch.distributed as dist
 
 from features import Split, earlier_run, load_splits
-from support.collectives import gather
-from support.each_node import once_a_node
-from support.errors import UsageError
+from support.runtime import UsageError, gather, once_per_node
 
 
-def load_once_a_node(args: Namespace, is_trainer: bool = True) -> tuple[list[Split], dict[str, Any]]:
+def load_once_a_node(
+    args: Namespace, is_trainer: bool = True
+) -> tuple[list[Split], dict[str, Any]]:
     """Call on every rank. The trainers are the first ranks."""
     reader = dist.get_rank() - int(os.environ["LOCAL_RANK"])
     # The name lasts only until all have opened the file. So however the job ends, no file is left.
     with tempfile.NamedTemporaryFile() as named:
-        names = gather((named.name, earlier_run(args) if dist.get_rank() == 0 else {}), args.timeout)
+        names = gather(
+            (named.name, earlier_run(args) if dist.get_rank() == 0 else {}), args.timeout
+        )
         file = open(names[reader][0], "r+b")  # noqa: SIM115 (open for as long as the process lives)
         gather(None, args.timeout)
     splits: list[Split] = []
@@ -37,7 +39,7 @@ def load_once_a_node(args: Namespace, is_trainer: bool = True) -> tuple[list[Spl
             ) from error
         return start, facts
 
-    start, facts = once_a_node(read if is_trainer else lambda: (0, {}), args.timeout)
+    start, facts = once_per_node(read if is_trainer else lambda: (0, {}), args.timeout)
     if is_trainer and not splits:
         file.seek(start)
         splits = pickle.load(file)

@@ -13,11 +13,8 @@ import torch
 from features import Bags, spelling_of
 from hybrid_model import LocalModel
 from labels import meaning
-from support.cli import Parser
-from support.devices import single_device
-from support.errors import UsageError, one_line_errors
-from support.finished_run import RUN_HELP, load_run, load_weights
-from support.predictions import add_output_arguments, class_lines
+from support.reporting import RUN_HELP, add_output_arguments, class_lines, load_run, load_weights
+from support.runtime import Parser, UsageError, one_line_errors, single_device
 from table import Table, add_format_arguments, open_table
 
 
@@ -25,7 +22,8 @@ from table import Table, add_format_arguments, open_table
 @torch.no_grad()
 def main(args: Namespace) -> None:
     run, weights = load_run(args.run_dir, needs="columns")
-    settings, columns = Namespace(**run["settings"]), run["columns"]
+    settings = Namespace(**run["settings"])
+    columns = run["columns"]
     model = LocalModel(len(run["classes"]), settings).eval()
     load_weights(model, weights, args.run_dir)
     model.head.to(single_device(args.device))
@@ -33,7 +31,10 @@ def main(args: Namespace) -> None:
     # A file without a header is laid out like the training file, with or without its label.
     if settings.no_header:
         args.no_header = True
-    args.date_format = [*(vars(args).get("date_format") or []), *(run["settings"].get("date_format") or [])]
+    args.date_format = [
+        *(vars(args).get("date_format") or []),
+        *(run["settings"].get("date_format") or []),
+    ]
     table = open_table(args.file, args, list(columns), narrowest=len(columns))
     if args.no_header:
         table.names = names_by_place(table, run)
@@ -49,16 +50,19 @@ def main(args: Namespace) -> None:
 
 
 def names_by_place(table: Table, run: dict[str, Any]) -> list[str]:
-    layout, cells = run["layout"], len(table.names)
+    layout = run["layout"]
+    cells = len(table.names)
     if cells < len(layout) - 1 or table.filled > len(layout):
         raise UsageError(
             f"{table.path} has {cells} columns, and the training file had {len(layout)}. "
             "Give the same columns, with or without the label."
         )
     # An empty last column may be no more than a separator at the end of each line.
-    place, labels = layout.index(run["label"]), {"", *map(meaning, run["classes"])}
+    place = layout.index(run["label"])
+    labels = {"", *map(meaning, run["classes"])}
     if cells >= len(layout) and (
-        table.filled == len(layout) or all(meaning(row.cells[place]) in labels for row in table.rows)
+        table.filled == len(layout)
+        or all(meaning(row.cells[place]) in labels for row in table.rows)
     ):
         return layout
     return [name for name in layout if name != run["label"]]

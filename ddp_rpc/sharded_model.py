@@ -13,14 +13,13 @@ from hybrid_model import build_head, build_table, shard_rows
 
 def exchange(sent: torch.Tensor) -> torch.Tensor:
     """Row i goes to rank i, and row i of the result is from rank i."""
-    dist.all_to_all_single(
-        received := torch.empty(sent.shape, dtype=sent.dtype, device=sent.device), sent.contiguous()
-    )
+    received = torch.empty(sent.shape, dtype=sent.dtype, device=sent.device)
+    dist.all_to_all_single(received, sent.contiguous())
     return received
 
 
 class ReturnSums(torch.autograd.Function):
-    """What distributed autograd did over RPC: gradients go back the way that the values came."""
+    """An all-to-all whose backward pass sends each gradient to the rank that its value is from."""
 
     @staticmethod
     def forward(ctx: Any, sums: torch.Tensor) -> torch.Tensor:
@@ -28,30 +27,37 @@ class ReturnSums(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
-        return exchange(gradient) / dist.get_world_size()  # The mean over ranks, as DDP takes for the head.
+        # The mean over ranks, as DDP takes for the head.
+        return exchange(gradient) / dist.get_world_size()
 
 
 class ShardedModel(nn.Module):
     def __init__(self, classes: int, args: Namespace) -> None:
         super().__init__()
         shards = shard_rows(args.table_rows, dist.get_world_size())
-        self.rows, self.starts = shards[dist.get_rank()], torch.tensor([rows.start for rows in shards])
-        self.table, self.head = build_table(self.rows.stop - self.rows.start, args), build_head(classes, args)
+        self.rows = shards[dist.get_rank()]
+        self.starts = torch.tensor([rows.start for rows in shards])
+        self.table = build_table(self.rows.stop - self.rows.start, args)
+        self.head = build_head(classes, args)
 
     def look_up(self, ids: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
         """Each bag's sum. All ranks must call this together, with as many bags."""
-        ranks, bags, device = len(self.starts), len(offsets) - 1, self.table.weight.device
+        ranks = len(self.starts)
+        bags = len(offsets) - 1
+        device = self.table.weight.device
         owners = torch.bucketize(ids, self.starts, right=True) - 1
         places = owners * bags + torch.repeat_interleave(offsets.diff())
         # First how many ids of each bag an owner will get, so that it can make room. Then the ids.
         lengths = places.bincount(minlength=ranks * bags).view(ranks, bags)
         their_lengths = exchange(lengths.to(device))
-        coming, going = their_lengths.sum(1).tolist(), lengths.sum(1).tolist()
+        coming = their_lengths.sum(1).tolist()
+        going = lengths.sum(1).tolist()
         wanted = torch.empty(sum(coming), dtype=ids.dtype, device=device)
         ids = (ids - self.starts[owners])[owners.argsort(stable=True)]
         dist.all_to_all_single(wanted, ids.to(device), coming, going)
 
-        # Most ids recur in a batch. Fetching each row once makes the sparse gradient that much smaller.
+        # Most ids recur in a batch. Fetching each row once makes the sparse gradient that much
+        # smaller.
         distinct, repeats = wanted.unique(return_inverse=True)
         rows = F.embedding(distinct, self.table.weight, sparse=True)
         ends = F.pad(their_lengths.flatten().cumsum(0), (1, 0))

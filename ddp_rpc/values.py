@@ -1,4 +1,4 @@
-"""Read the number or the date in a cell, however it is spelled, or refuse it where that is ambiguous."""
+"""Read the number or date in a cell, however it is spelled, or refuse it if it is ambiguous."""
 
 import contextlib
 import math
@@ -9,21 +9,39 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 
-MISSING = {"", "?", "-", "--", ".", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "\\n", "<na>"}
+MISSING = {
+    "",
+    "?",
+    "-",
+    "--",
+    ".",
+    "na",
+    "n/a",
+    "#n/a",
+    "nan",
+    "nat",
+    "null",
+    "none",
+    "\\n",
+    "<na>",
+}
 AMOUNT = re.compile(
     r"(?P<sign>[-+(]?) ?(?P<before>[A-Z]{0,2}[$€£¥₹₩₽₺]|[A-Z]{3} )? ?(?P<inner>[-+(]?)"
     r"(?P<digits>[.,]?\d(?:[\d.,' ]*\d)?\.?)(?P<power>[eE][-+]?\d+)? ?"
     r"(?P<after>[^\s\d()+-]{0,8}) ?(?P<end>[-)]?)"
 )
-# With each decimal mark: plain digits, or groups of three (in India, two) between any other separator.
+# With each decimal mark: plain digits, or groups of three (in India, two) between any other
+# separator.
 DIGITS = {
     mark: re.compile(rf"(\d*|[1-9]\d{{0,2}}([{other}' ])(\d{{2,3}}\2)*\d{{3}})(\{mark}\d*)?")
     for mark, other in (".,", ",.")
 }
 MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 LIKE_A_DATE = re.compile(
-    r"([a-z]+,? )?(\d{4}([-/.])\d\d?\3\d\d?|\d\d?([-/.])\d\d?\4\d{4}|\d\d?/\d\d?/\d\d|\d\d([-.])\d\d\5\d\d"
-    rf"|\d\d?[a-z.]*[ -]{MONTH},?[ -]\d{{2,4}}|{MONTH} \d\d?[a-z]*,? \d{{4}}|\d{{4}}年\d\d?月\d\d?日)"
+    r"([a-z]+,? )?(\d{4}([-/.])\d\d?\3\d\d?|\d\d?([-/.])\d\d?\4\d{4}"
+    r"|\d\d?/\d\d?/\d\d|\d\d([-.])\d\d\5\d\d"
+    rf"|\d\d?[a-z.]*[ -]{MONTH},?[ -]\d{{2,4}}|{MONTH} \d\d?[a-z]*,? \d{{4}}"
+    r"|\d{4}年\d\d?月\d\d?日)"
     r"([ t,]+\d\d?:[\d:.+ -]+[a-z]{0,4})?",
     re.IGNORECASE,
 )
@@ -44,7 +62,8 @@ def readings(cell: str) -> tuple[dict[str, float], str]:
     )
     if not found or ("(" in found[0]) != (found["end"] == ")"):
         return {}, ""
-    values, sign = {}, -1 if {"-", "("} & {found["sign"], found["inner"], found["end"]} else 1
+    values = {}
+    sign = -1 if {"-", "("} & {found["sign"], found["inner"], found["end"]} else 1
     for mark, pattern in DIGITS.items():
         if pattern.fullmatch(found["digits"]):
             plain = re.sub(rf"[^\d{mark}]", "", found["digits"]).replace(mark, ".")
@@ -62,16 +81,23 @@ class Spelling:
 
     @classmethod
     def of(cls, cells: Iterable[str], delimiter: str, args: Namespace) -> "Spelling":
-        """`cells` are some from its columns of numbers. One such as 0,5 tells what 1,250 means there."""
+        """`cells` are some from its columns of numbers.
+
+        One such as 0,5 tells what 1,250 means there.
+        """
         shown = {next(iter(values)) for values, _ in map(readings, cells) if len(values) == 1}
         mark = shown.pop() if len(shown) == 1 else "." if delimiter == "," and not shown else None
-        return cls(getattr(args, "decimal", None) or mark, tuple(getattr(args, "date_format", None) or ()))
+        return cls(
+            getattr(args, "decimal", None) or mark, tuple(getattr(args, "date_format", None) or ())
+        )
 
     def number(self, cell: str) -> tuple[float | None, str]:
         values, unit = readings(cell)
         if self.decimal in values or len(set(values.values())) < 2:
             return values.get(self.decimal or "", next(iter(values.values()), None)), unit
-        raise Ambiguous(f"{cell!r} may be {values['.']:g} or {values[',']:g}. Give --decimal . or --decimal ,")
+        raise Ambiguous(
+            f"{cell!r} may be {values['.']:g} or {values[',']:g}. Give --decimal . or --decimal ,"
+        )
 
     def date(self, cell: str) -> datetime | None:
         """As written: a time zone is not applied."""
@@ -82,7 +108,7 @@ class Spelling:
             return datetime.fromisoformat(cell.removesuffix("Z")).replace(tzinfo=None)
         if LIKE_A_DATE.fullmatch(cell):
             raise Ambiguous(
-                f"{cell!r} looks like a date, but is not ISO 8601. Give its form, such as --date_format "
-                "%d/%m/%Y, or give --kinds COLUMN=category in training."
+                f"{cell!r} looks like a date, but is not ISO 8601. Give its form, such as "
+                "--date_format %d/%m/%Y, or give --kinds COLUMN=category in training."
             )
         return None

@@ -6,6 +6,7 @@ python multigpu.py
 import tempfile
 from argparse import Namespace
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,16 +16,24 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.optim import Optimizer
 
 import task
-from support import process
-from support.cli import Parser, count, one_line_errors, refuse_copies
-from support.data import Data, add_up, one_each
-from support.devices import announce, default_processes, local_device
-from support.progress import Progress, scale_learning_rates, seed_from
-from support.run_directory import RunDirectory
-from support.step_log import StepLog
+from support.data import Data, add_up, check_losses
+from support.reporting import Progress, RunDirectory, StepLog, scale_learning_rates
+from support.runtime import (
+    Parser,
+    announce,
+    count,
+    default_processes,
+    local_device,
+    one_line_errors,
+    process,
+    refuse_copies,
+    seed_from,
+)
 
 
-def ddp_setup(device: torch.device, timeout: timedelta, rank: int, world_size: int, directory: str) -> None:
+def ddp_setup(
+    device: torch.device, timeout: timedelta, rank: int, world_size: int, directory: str
+) -> None:
     process.set_rank_environment(rank, world_size)
     process.exit_with_launcher()
     process.set_backend_environment()
@@ -33,7 +42,7 @@ def ddp_setup(device: torch.device, timeout: timedelta, rank: int, world_size: i
     if device.type != "cpu":
         torch.accelerator.set_device_index(device.index)  # The index is the local rank.
     backend = dist.get_default_backend_for_device(device)
-    store = dist.FileStore(f"{directory}/store", world_size)  # Meeting in a file needs no port.
+    store = dist.FileStore(f"{directory}/store", world_size)  # Unlike TCP, a file needs no port.
     bound = None if device.type == "cpu" else device  # Or the backend guesses the group's device.
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=world_size, timeout=timeout, device_id=bound
@@ -49,10 +58,11 @@ def train(
     args: Namespace,
 ) -> None:
     """Train for one epoch."""
-    rank, world_size = dist.get_rank(), dist.get_world_size()
+    rank = dist.get_rank()
+    world_size = dist.get_world_size()
     global_batch = args.batch_size * world_size
     batches = data.shuffled_batches(global_batch, args.seed, progress.epoch)
-    # Every rank has the same table of batches, and loads only its own columns.
+    # Every rank has the same table, with a row for each step, and loads only its own columns.
     loader = data.load(data.train, batches[:, rank::world_size], device, args, progress.epoch)
     # Summed on the device: reading a loss with .item() would make every step wait for it.
     loss_sum = torch.zeros((), device=device)
@@ -60,8 +70,11 @@ def train(
 
     model.train()
     for batch, size in loader:
-        scale_learning_rates(optimizer, task.schedule(args, progress.done(args.total_epochs, len(data.train))))
-        loss = one_each(task.losses(model, batch), size).mean()
+        done = progress.done(args.total_epochs, len(data.train))
+        scale_learning_rates(optimizer, task.schedule(args, done))
+        losses = task.losses(model, batch)
+        check_losses(losses, size)
+        loss = losses.mean()
         optimizer.zero_grad()
         loss.backward()  # DDP averages the gradients over the ranks in here.
         optimizer.step()
@@ -74,21 +87,48 @@ def train(
 
 
 @torch.no_grad()
-def evaluate(model: nn.Module, data: Data, device: torch.device, args: Namespace) -> dict[str, float]:
+def evaluate(
+    model: nn.Module, data: Data, device: torch.device, args: Namespace
+) -> dict[str, float]:
     """Score every held-out sample once."""
-    for buffer in model.buffers():  # Such as batch-norm statistics: score with the ones that get saved.
+    # Buffers, such as batch-norm statistics, differ between ranks. Rank 0's are the ones saved.
+    for buffer in model.buffers():
         dist.broadcast(buffer, src=0)
     # Not DistributedSampler, which repeats samples to make the shards equal.
     samples = torch.arange(len(data.test))[dist.get_rank() :: dist.get_world_size()]
     loader = data.load(data.test, samples.split(args.batch_size), device, args)
 
     model.eval()
-    totals = add_up(task.totals(model, batch) | {"test_count": size} for batch, size in loader)
-    shards = [totals] * dist.get_world_size()
-    dist.all_gather_object(shards, totals)  # Not all_reduce: a rank without samples has no tensors to add.
+    totals: dict[str, torch.Tensor] = {}
+    for batch, size in loader:
+        batch_totals = task.totals(model, batch) | {"test_count": size}
+        totals = add_up([totals, batch_totals])
+    # Not all_reduce: a rank without samples has no tensors to add.
+    shards: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(shards, totals)
     totals = add_up(shards)
     seen = int(totals.pop("test_count"))
     return task.scores(totals, seen) | {"test_count": seen}
+
+
+def load_data(device: torch.device, args: Namespace) -> Data:
+    seed_from(device, args.seed)  # So that a random split is the same on every rank.
+    return task.load_data(args)
+
+
+def build(data: Data, device: torch.device, args: Namespace) -> tuple[DDP, Optimizer]:
+    torch.manual_seed(args.seed)
+    module = task.build_model(args, data.facts).to(device)
+    model = DDP(
+        module,
+        device_ids=None if device.type == "cpu" else [device.index],
+        gradient_as_bucket_view=True,
+        find_unused_parameters=args.find_unused_parameters,
+    )
+    optimizer = task.build_optimizer(args, module)
+    torch.manual_seed(args.seed + dist.get_rank())  # Or every rank would drop the same units.
+    data.try_scoring(task, module, device, args)
+    return model, optimizer
 
 
 @one_line_errors
@@ -97,25 +137,20 @@ def main(rank: int, world_size: int, directory: str, args: Namespace) -> None:
     ddp_setup(device, timedelta(seconds=args.timeout), rank, world_size, directory)
     announce(device, args.batch_size * world_size)
 
-    seed_from(device, args.seed)  # A random split or generated data is then the same on every rank.
-    data = task.load_data(args)
+    data = load_data(device, args)
     out = RunDirectory(args, data.facts, writer=rank == 0)
-    torch.manual_seed(args.seed)
-    module = task.build_model(args, data.facts).to(device)
-    device_ids, unused = None if device.type == "cpu" else [device.index], args.find_unused_parameters
-    model = DDP(module, device_ids=device_ids, gradient_as_bucket_view=True, find_unused_parameters=unused)
-    optimizer = task.build_optimizer(args, module)
-    torch.manual_seed(args.seed + rank)  # Or every rank would drop the same units.
-    data.try_scoring(task, module, device, args)
-    progress = Progress()
+    model, optimizer = build(data, device, args)
 
+    progress = Progress()
     while progress.epochs_run < args.total_epochs:
         train(model, optimizer, data, progress, device, args)
         if progress.epoch % args.save_every == 0 or progress.epoch == args.total_epochs:
-            out.save_checkpoint(module.state_dict())  # First, so that a failed evaluation costs nothing.
-            dist.barrier()  # Or an error on another rank could end the job in the middle of this save.
-        # Shards differ in length, so use the bare module: DDP would wait for ranks that have finished.
-        progress.finish_epoch(**evaluate(module, data, device, args))
+            # First, so that a failed evaluation costs no training.
+            out.save_checkpoint(model.module.state_dict())
+            dist.barrier()  # Or an error on another rank could end the job during this save.
+        # Shards differ in length, so use the bare module: DDP would wait for finished ranks.
+        scores = evaluate(model.module, data, device, args)
+        progress.finish_epoch(**scores)
         out.log_epoch(progress)
 
     dist.barrier()  # No rank leaves while another may still need its connections.
@@ -133,10 +168,16 @@ def spawn(args: Namespace) -> None:
 
 def arguments() -> Parser:
     parser = Parser(__doc__)
-    parser.add_argument("total_epochs", nargs="?", type=count, default=5, help="epochs to train in all")
+    parser.add_argument(
+        "total_epochs", nargs="?", type=count, default=5, help="epochs to train in all"
+    )
     parser.add_argument("save_every", nargs="?", type=count, default=1, help="epochs between saves")
-    parser.add_argument("--world_size", type=count, help="processes (default: one a device, or 2 on the CPU)")
-    parser.add_argument("--find_unused_parameters", action="store_true", help="allow unused weights in a step")
+    parser.add_argument(
+        "--world_size", type=count, help="processes (default: one a device, or 2 on the CPU)"
+    )
+    parser.add_argument(
+        "--find_unused_parameters", action="store_true", help="allow unused weights in a step"
+    )
     parser.add_run()
     parser.add_workers()
     parser.add_timeout()

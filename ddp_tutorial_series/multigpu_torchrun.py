@@ -4,7 +4,9 @@ torchrun --standalone --nproc-per-node 2 --max-restarts 3 multigpu_torchrun.py
 """
 
 from argparse import Namespace
+from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,15 +15,20 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.optim import Optimizer
 
 import task
-from support import process
-from support.cli import Parser, count, one_line_errors, torchrun_layout
-from support.data import Data, add_up, one_each
-from support.devices import announce, local_device
-from support.progress import Progress, scale_learning_rates, seed_from
-from support.rendezvous import restart_safe_store
-from support.resuming import Snapshots, load_optimizer, throwaway_step
-from support.run_directory import RunDirectory
-from support.step_log import StepLog
+from support.data import Data, add_up, check_losses
+from support.reporting import Progress, RunDirectory, StepLog, scale_learning_rates
+from support.runtime import (
+    Parser,
+    announce,
+    count,
+    local_device,
+    one_line_errors,
+    process,
+    restart_safe_store,
+    seed_from,
+    torchrun_layout,
+)
+from support.saving import Snapshots, load_optimizer, throwaway_step
 
 
 def ddp_setup(device: torch.device, timeout: timedelta) -> None:
@@ -49,10 +56,11 @@ def train(
     args: Namespace,
 ) -> None:
     """Train for one epoch."""
-    rank, world_size = dist.get_rank(), dist.get_world_size()
+    rank = dist.get_rank()
+    world_size = dist.get_world_size()
     global_batch = args.batch_size * world_size
     batches = data.shuffled_batches(global_batch, args.seed, progress.epoch)
-    # Every rank has the same table of batches, and loads only its own columns.
+    # Every rank has the same table, with a row for each step, and loads only its own columns.
     loader = data.load(data.train, batches[:, rank::world_size], device, args, progress.epoch)
     # Summed on the device: reading a loss with .item() would make every step wait for it.
     loss_sum = torch.zeros((), device=device)
@@ -61,8 +69,11 @@ def train(
     model.train()
     for batch, size in loader:
         seed_from(device, args.seed, progress.step, rank)  # So there is no random state to save.
-        scale_learning_rates(optimizer, task.schedule(args, progress.done(args.total_epochs, len(data.train))))
-        loss = one_each(task.losses(model, batch), size).mean()
+        done = progress.done(args.total_epochs, len(data.train))
+        scale_learning_rates(optimizer, task.schedule(args, done))
+        losses = task.losses(model, batch)
+        check_losses(losses, size)
+        loss = losses.mean()
         optimizer.zero_grad()
         loss.backward()  # DDP averages the gradients over the ranks in here.
         optimizer.step()
@@ -76,9 +87,12 @@ def train(
 
 
 @torch.no_grad()
-def evaluate(model: nn.Module, data: Data, device: torch.device, args: Namespace) -> dict[str, float]:
+def evaluate(
+    model: nn.Module, data: Data, device: torch.device, args: Namespace
+) -> dict[str, float]:
     """Score every held-out sample once."""
-    for buffer in model.buffers():  # Such as batch-norm statistics: score with the ones that get saved.
+    # Buffers, such as batch-norm statistics, differ between ranks. Rank 0's are the ones saved.
+    for buffer in model.buffers():
         dist.broadcast(buffer, src=0)
     # Not DistributedSampler, which repeats samples to make the shards equal.
     samples = torch.arange(len(data.test))[dist.get_rank() :: dist.get_world_size()]
@@ -86,63 +100,116 @@ def evaluate(model: nn.Module, data: Data, device: torch.device, args: Namespace
 
     model.eval()
     seed_from(device, args.seed, dist.get_rank())
-    totals = add_up(task.totals(model, batch) | {"test_count": size} for batch, size in loader)
-    shards = [totals] * dist.get_world_size()
-    dist.all_gather_object(shards, totals)  # Not all_reduce: a rank without samples has no tensors to add.
+    totals: dict[str, torch.Tensor] = {}
+    for batch, size in loader:
+        batch_totals = task.totals(model, batch) | {"test_count": size}
+        totals = add_up([totals, batch_totals])
+    # Not all_reduce: a rank without samples has no tensors to add.
+    shards: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(shards, totals)
     totals = add_up(shards)
     seen = int(totals.pop("test_count"))
     return task.scores(totals, seen) | {"test_count": seen}
 
 
-@one_line_errors
-def main(args: Namespace) -> None:
+def set_up(args: Namespace) -> torch.device:
     local_rank, local_world_size = torchrun_layout()
     device = local_device(args.device, local_rank, local_world_size)
     ddp_setup(device, timedelta(seconds=args.timeout))
-    global_batch = args.batch_size * dist.get_world_size()
-    announce(device, global_batch)
+    announce(device, args.batch_size * dist.get_world_size())
+    return device
 
-    seed_from(device, args.seed)  # A random split or generated data is then the same on every rank.
-    data = task.load_data(args)
-    out = RunDirectory(args, data.facts, writer=dist.get_rank() == 0, resumes=True)
-    snapshots = Snapshots(out, data.fingerprints(args.workers, args.timeout))
-    snapshots.require_one_job()
+
+def load_data(device: torch.device, args: Namespace) -> Data:
+    seed_from(device, args.seed)  # So that a random split is the same on every rank.
+    return task.load_data(args)
+
+
+@dataclass
+class State:
+    """All that training changes. To add to it, also add a line to restore() and to save()."""
+
+    module: nn.Module
+    model: DDP  # The same module, wrapped.
+    optimizer: Optimizer
+    progress: Progress
+
+
+def build(data: Data, device: torch.device, args: Namespace) -> State:
     torch.manual_seed(args.seed)
     module = task.build_model(args, data.facts).to(device)
-    device_ids, unused = None if device.type == "cpu" else [device.index], args.find_unused_parameters
-    model = DDP(module, device_ids=device_ids, gradient_as_bucket_view=True, find_unused_parameters=unused)
+    model = DDP(
+        module,
+        device_ids=None if device.type == "cpu" else [device.index],
+        gradient_as_bucket_view=True,
+        find_unused_parameters=args.find_unused_parameters,
+    )
     optimizer = task.build_optimizer(args, module)
-    # DDP's first step rounds differently from all the others.
+
+    # DDP's first backward pass rounds differently from the others, which would show in a resume.
+    parts = dist.get_world_size()
     with throwaway_step(model):
-        task.losses(model, data.first_batch(global_batch, dist.get_world_size(), device, args)).sum().backward()
+        batch = data.first_batch(args.batch_size * parts, parts, device, args)
+        task.losses(model, batch).sum().backward()
     data.try_scoring(task, module, device, args)
+    return State(module, model, optimizer, Progress())
 
-    # To keep more state, such as an average of the weights, add a line here and a line in save().
-    progress = Progress()
-    if snapshot := snapshots.load_newest(into=module.state_dict()):
-        module.load_state_dict(snapshot.pop("MODEL_STATE"))
-        load_optimizer(optimizer, snapshot.pop("OPTIMIZER_STATE"))
-        progress = snapshots.resume(snapshot, args.total_epochs)
 
-    def save() -> None:
-        snapshot = progress.state_dict()
-        snapshot["MODEL_STATE"] = module.state_dict()
-        snapshot["OPTIMIZER_STATE"] = optimizer.state_dict()
-        snapshots.save(snapshot)
+def restore(state: State, snapshots: Snapshots, args: Namespace) -> None:
+    snapshot = snapshots.load_newest(into=state.module.state_dict())
+    if snapshot is None:
+        return
+    state.module.load_state_dict(snapshot["MODEL_STATE"])
+    load_optimizer(state.optimizer, snapshot["OPTIMIZER_STATE"])
+    state.progress = snapshots.resume(snapshot, args.total_epochs)
 
+
+def save(state: State, snapshots: Snapshots) -> None:
+    snapshot = state.progress.state_dict()
+    snapshot["MODEL_STATE"] = state.module.state_dict()
+    snapshot["OPTIMIZER_STATE"] = state.optimizer.state_dict()
+    snapshots.save(snapshot)
+
+
+def run_epochs(
+    state: State,
+    data: Data,
+    out: RunDirectory,
+    snapshots: Snapshots,
+    device: torch.device,
+    args: Namespace,
+) -> None:
+    progress = state.progress
     while progress.epochs_run < args.total_epochs:
         save_is_due = progress.epoch % args.save_every == 0 or progress.epoch == args.total_epochs
         if not progress.trained:
-            train(model, optimizer, data, progress, device, args)
+            train(state.model, state.optimizer, data, progress, device, args)
+        # So that a failed evaluation costs no training. The first is the likeliest to fail.
         if save_is_due or snapshots.none_saved:
-            save()  # So that a failed evaluation costs no training. The first is the likeliest to fail.
-            dist.barrier()  # Or an error on another rank could end the job in the middle of this save.
-        # Shards differ in length, so use the bare module: DDP would wait for ranks that have finished.
-        progress.finish_epoch(**evaluate(module, data, device, args))
+            save(state, snapshots)
+            dist.barrier()  # Or an error on another rank could end the job during this save.
+        # Shards differ in length, so use the bare module: DDP would wait for finished ranks.
+        scores = evaluate(state.module, data, device, args)
+        progress.finish_epoch(**scores)
         out.log_epoch(progress)
         if save_is_due:
-            save()
-    out.save_checkpoint(module.state_dict())
+            save(state, snapshots)
+
+
+@one_line_errors
+def main(args: Namespace) -> None:
+    device = set_up(args)
+    data = load_data(device, args)
+
+    writer = dist.get_rank() == 0
+    out = RunDirectory(args, data.facts, writer=writer, resumes=True)
+    snapshots = Snapshots(out, data.fingerprints(args.workers, args.timeout))
+    snapshots.require_one_job()
+
+    state = build(data, device, args)
+    restore(state, snapshots, args)
+    run_epochs(state, data, out, snapshots, device, args)
+    out.save_checkpoint(state.module.state_dict())
 
     dist.barrier()  # No rank leaves while another may still need its connections.
     dist.destroy_process_group()
@@ -150,9 +217,13 @@ def main(args: Namespace) -> None:
 
 def arguments() -> Parser:
     parser = Parser(__doc__)
-    parser.add_argument("total_epochs", nargs="?", type=count, default=5, help="epochs to train in all")
+    parser.add_argument(
+        "total_epochs", nargs="?", type=count, default=5, help="epochs to train in all"
+    )
     parser.add_argument("save_every", nargs="?", type=count, default=1, help="epochs between saves")
-    parser.add_argument("--find_unused_parameters", action="store_true", help="allow unused weights in a step")
+    parser.add_argument(
+        "--find_unused_parameters", action="store_true", help="allow unused weights in a step"
+    )
     parser.may_change("total_epochs", "save_every", "find_unused_parameters")
     parser.add_run()
     parser.add_resuming()

@@ -9,6 +9,7 @@ SIGTERM, SIGINT or SIGUSR1 makes the workers save, and exit with status 75.
 
 from argparse import Namespace
 from collections.abc import Callable
+from dataclasses import dataclass
 from datetime import timedelta
 
 import torch
@@ -18,20 +19,30 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.optim import Optimizer
 
 import task
-from support import process
-from support.best import Best
-from support.cli import Parser, count, one_line_errors, torchrun_layout
-from support.collectives import gather
-from support.data import Data, add_up, one_each
-from support.devices import announce, local_device
-from support.errors import UsageError
-from support.progress import Progress, scale_learning_rates, seed_from
-from support.rendezvous import restart_safe_store
-from support.resuming import Snapshots, load_optimizer, throwaway_step
-from support.run_directory import RunDirectory
-from support.step_log import StepLog
-from support.stopping import StopVote
-from support.writers import elect_writer
+from support.data import Data, add_up, check_losses
+from support.reporting import (
+    Best,
+    Progress,
+    RunDirectory,
+    StepLog,
+    elect_writer,
+    scale_learning_rates,
+)
+from support.runtime import (
+    Parser,
+    StopVote,
+    UsageError,
+    announce,
+    count,
+    gather,
+    local_device,
+    one_line_errors,
+    process,
+    restart_safe_store,
+    seed_from,
+    torchrun_layout,
+)
+from support.saving import Snapshots, load_optimizer, throwaway_step
 
 
 def ddp_setup(device: torch.device, timeout: timedelta) -> None:
@@ -54,7 +65,9 @@ def global_batch_size(args: Namespace) -> int:
     world_size = dist.get_world_size()
     size = args.global_batch_size or args.batch_size * world_size
     if size < world_size:
-        raise UsageError(f"--global_batch_size {size} leaves some of the {world_size} ranks idle. Raise it.")
+        raise UsageError(
+            f"--global_batch_size {size} leaves some of the {world_size} ranks idle. Raise it."
+        )
     return size
 
 
@@ -69,10 +82,11 @@ def train(
     save: Callable[[], None],
 ) -> None:
     """Train for what is left of the current epoch."""
-    rank, world_size = dist.get_rank(), dist.get_world_size()
+    rank = dist.get_rank()
+    world_size = dist.get_world_size()
     global_batch = global_batch_size(args)
     batches = data.shuffled_batches(global_batch, args.seed, progress.epoch, progress.samples)
-    # Every rank has the same table of batches, and loads only its own columns.
+    # Every rank has the same table, with a row for each step, and loads only its own columns.
     loader = data.load(data.train, batches[:, rank::world_size], device, args, progress.epoch)
     log = StepLog(progress, len(batches), args.total_epochs, args)
 
@@ -80,30 +94,37 @@ def train(
     for batch, size in loader:
         vote.begin_step()
         seed_from(device, args.seed, progress.step, rank)  # So there is no random state to save.
-        scale_learning_rates(optimizer, task.schedule(args, progress.done(args.total_epochs, len(data.train))))
-        loss = one_each(task.losses(model, batch), size).sum()
+        done = progress.done(args.total_epochs, len(data.train))
+        scale_learning_rates(optimizer, task.schedule(args, done))
+        losses = task.losses(model, batch)
+        check_losses(losses, size)
+        loss = losses.sum()
         optimizer.zero_grad()
-        # DDP averages over ranks. This makes it the mean over samples, even when their shares are unequal.
+        # DDP averages over ranks. This gives the mean over samples, even if their batches differ.
         (loss * (world_size / global_batch)).backward()
         optimizer.step()
         progress.advance(global_batch)
         log.add(loss, optimizer, size)
 
-        stopping = vote.result()
-        if stopping or (args.save_every_steps and progress.step % args.save_every_steps == 0):
+        stopping = vote.should_stop()
+        save_is_due = args.save_every_steps and progress.step % args.save_every_steps == 0
+        if stopping or save_is_due:
             progress.add_loss(sum(gather(log.take_loss(), args.timeout)))
             save()
         if stopping:
-            vote.leave(progress)
+            vote.exit(progress)
 
     progress.add_loss(sum(gather(log.take_loss(), args.timeout)))
     progress.trained = True
 
 
 @torch.no_grad()
-def evaluate(model: nn.Module, data: Data, device: torch.device, args: Namespace) -> dict[str, float]:
+def evaluate(
+    model: nn.Module, data: Data, device: torch.device, args: Namespace
+) -> dict[str, float]:
     """Score every held-out sample once."""
-    for buffer in model.buffers():  # Such as batch-norm statistics: score with the ones that get saved.
+    # Buffers, such as batch-norm statistics, differ between ranks. Rank 0's are the ones saved.
+    for buffer in model.buffers():
         dist.broadcast(buffer, src=0)
     # Not DistributedSampler, which repeats samples to make the shards equal.
     samples = torch.arange(len(data.test))[dist.get_rank() :: dist.get_world_size()]
@@ -111,68 +132,128 @@ def evaluate(model: nn.Module, data: Data, device: torch.device, args: Namespace
 
     model.eval()
     seed_from(device, args.seed, dist.get_rank())
-    totals = add_up(task.totals(model, batch) | {"test_count": size} for batch, size in loader)
-    totals = add_up(gather(totals, args.timeout))  # Not all_reduce: a rank without samples has no tensors.
+    totals: dict[str, torch.Tensor] = {}
+    for batch, size in loader:
+        batch_totals = task.totals(model, batch) | {"test_count": size}
+        totals = add_up([totals, batch_totals])
+    # Not all_reduce: a rank without samples has no tensors to add.
+    shards = gather(totals, args.timeout)
+    totals = add_up(shards)
     seen = int(totals.pop("test_count"))
     return task.scores(totals, seen) | {"test_count": seen}
+
+
+def set_up(args: Namespace) -> torch.device:
+    # The local rank picks a device on this node. The global rank picks a part of the data.
+    local_rank, local_world_size = torchrun_layout()
+    device = local_device(args.device, local_rank, local_world_size)
+    ddp_setup(device, timedelta(seconds=args.timeout))
+    announce(device, global_batch_size(args))
+    return device
+
+
+def load_data(device: torch.device, args: Namespace) -> Data:
+    seed_from(device, args.seed)  # So that a random split is the same on every rank.
+    return task.load_data(args)
+
+
+@dataclass
+class State:
+    """All that training changes. To add to it, also add a line to restore() and to save()."""
+
+    module: nn.Module
+    model: DDP  # The same module, wrapped.
+    optimizer: Optimizer
+    best: Best
+    progress: Progress
+
+
+def build(data: Data, out: RunDirectory, device: torch.device, args: Namespace) -> State:
+    torch.manual_seed(args.seed)
+    module = task.build_model(args, data.facts).to(device)
+    model = DDP(
+        module,
+        device_ids=None if device.type == "cpu" else [device.index],
+        gradient_as_bucket_view=True,
+        find_unused_parameters=args.find_unused_parameters,
+    )
+    optimizer = task.build_optimizer(args, module)
+
+    # DDP's first backward pass rounds differently from the others, which would show in a resume.
+    parts = dist.get_world_size()
+    with throwaway_step(model):
+        batch = data.first_batch(global_batch_size(args), parts, device, args)
+        task.losses(model, batch).sum().backward()
+    scores = data.try_scoring(task, module, device, args)
+    return State(module, model, optimizer, Best(out, scores), Progress())
+
+
+def restore(state: State, snapshots: Snapshots, args: Namespace) -> None:
+    snapshot = snapshots.load_newest(into=state.module.state_dict())
+    if snapshot is None:
+        return
+    state.module.load_state_dict(snapshot["MODEL_STATE"])
+    load_optimizer(state.optimizer, snapshot["OPTIMIZER_STATE"])
+    state.progress = snapshots.resume(snapshot, args.total_epochs, mid_epoch=True)
+    state.best.resume(snapshot.get("BEST", {}), state.progress, state.module.state_dict())
+
+
+def save(state: State, snapshots: Snapshots) -> None:
+    snapshot = state.progress.state_dict()
+    snapshot["MODEL_STATE"] = state.module.state_dict()
+    snapshot["OPTIMIZER_STATE"] = state.optimizer.state_dict()
+    snapshot["BEST"] = state.best.state
+    snapshots.save(snapshot)
+
+
+def run_epochs(
+    state: State,
+    data: Data,
+    out: RunDirectory,
+    snapshots: Snapshots,
+    device: torch.device,
+    args: Namespace,
+    vote: StopVote,
+) -> None:
+    def save_now() -> None:
+        save(state, snapshots)
+
+    progress = state.progress
+    while progress.epochs_run < args.total_epochs and not state.best.out_of_patience(progress):
+        save_is_due = progress.epoch % args.save_every == 0 or progress.epoch == args.total_epochs
+        if not progress.trained:
+            train(state.model, state.optimizer, data, progress, device, args, vote, save_now)
+        # Before the evaluation, so that not even a kill during it costs any training.
+        if save_is_due:
+            save(state, snapshots)
+            dist.barrier()  # Or an error on another rank could end the job during this save.
+        with vote.interruptible(progress, save_now):
+            # Shards differ in length, so use the bare module: DDP would wait for finished ranks.
+            scores = evaluate(state.module, data, device, args)
+        progress.finish_epoch(**scores)
+        out.log_epoch(progress)
+        improved = state.best.keep_if_better(progress, state.module.state_dict())
+        if save_is_due or improved:
+            save(state, snapshots)
+    save(state, snapshots)  # After an early stop. It writes nothing if there is nothing new.
 
 
 @one_line_errors
 def main(args: Namespace) -> None:
     vote = StopVote()  # First: from here on, a signal means save and stop.
-    # The local rank picks a device on this node. The global rank picks a share of the data.
-    local_rank, local_world_size = torchrun_layout()
-    device = local_device(args.device, local_rank, local_world_size)
-    ddp_setup(device, timedelta(seconds=args.timeout))
+    device = set_up(args)
     vote.join(args.timeout)
-    announce(device, global_batch := global_batch_size(args))
+    data = load_data(device, args)
 
-    seed_from(device, args.seed)  # A random split or generated data is then the same on every rank.
-    data = task.load_data(args)
-    out = RunDirectory(args, data.facts, writer=elect_writer(args.out, args.timeout), resumes=True)
+    writer = elect_writer(args.out, args.timeout)
+    out = RunDirectory(args, data.facts, writer=writer, resumes=True)
     snapshots = Snapshots(out, data.fingerprints(args.workers, args.timeout))
     snapshots.require_one_job()
-    torch.manual_seed(args.seed)
-    module = task.build_model(args, data.facts).to(device)
-    device_ids, unused = None if device.type == "cpu" else [device.index], args.find_unused_parameters
-    model = DDP(module, device_ids=device_ids, gradient_as_bucket_view=True, find_unused_parameters=unused)
-    optimizer = task.build_optimizer(args, module)
-    # DDP's first step rounds differently from all the others.
-    with throwaway_step(model):
-        task.losses(model, data.first_batch(global_batch, dist.get_world_size(), device, args)).sum().backward()
-    best = Best(out, data.try_scoring(task, module, device, args))
 
-    # To keep more state, such as an average of the weights, add a line here and a line in save().
-    progress = Progress()
-    if snapshot := snapshots.load_newest(into=module.state_dict()):
-        module.load_state_dict(snapshot.pop("MODEL_STATE"))
-        load_optimizer(optimizer, snapshot.pop("OPTIMIZER_STATE"))
-        progress = snapshots.resume(snapshot, args.total_epochs, mid_epoch=True)
-        best.resume(snapshot.get("BEST", {}), progress, module.state_dict())
-
-    def save() -> None:
-        snapshot = progress.state_dict()
-        snapshot["MODEL_STATE"] = module.state_dict()
-        snapshot["OPTIMIZER_STATE"] = optimizer.state_dict()
-        snapshot["BEST"] = best.state
-        snapshots.save(snapshot)
-
-    while progress.epochs_run < args.total_epochs and not best.out_of_patience(progress):
-        save_is_due = progress.epoch % args.save_every == 0 or progress.epoch == args.total_epochs
-        if not progress.trained:
-            train(model, optimizer, data, progress, device, args, vote, save)
-        if save_is_due:
-            save()  # Before the evaluation, so that not even a kill in it costs any training.
-            dist.barrier()  # Or an error on another rank could end the job in the middle of this save.
-        with vote.at_rest(progress, save):
-            # Shards differ in length, so use the bare module: DDP would wait for ranks that have finished.
-            scores = evaluate(module, data, device, args)
-        progress.finish_epoch(**scores)
-        out.log_epoch(progress)
-        if best.keep_if_better(progress, module.state_dict()) or save_is_due:
-            save()
-    save()  # After an early stop. It writes nothing if there is nothing new.
-    out.save_checkpoint(module.state_dict())
+    state = build(data, out, device, args)
+    restore(state, snapshots, args)
+    run_epochs(state, data, out, snapshots, device, args, vote)
+    out.save_checkpoint(state.module.state_dict())
 
     vote.close()
     dist.barrier()  # No rank leaves while another may still need its connections.
@@ -181,11 +262,17 @@ def main(args: Namespace) -> None:
 
 def arguments() -> Parser:
     parser = Parser(__doc__)
-    parser.add_argument("total_epochs", nargs="?", type=count, default=5, help="epochs to train in all")
+    parser.add_argument(
+        "total_epochs", nargs="?", type=count, default=5, help="epochs to train in all"
+    )
     parser.add_argument("save_every", nargs="?", type=count, default=1, help="epochs between saves")
-    parser.add_argument("--find_unused_parameters", action="store_true", help="allow unused weights in a step")
+    parser.add_argument(
+        "--find_unused_parameters", action="store_true", help="allow unused weights in a step"
+    )
     parser.add_argument("--save_every_steps", type=count, help="also save in mid-epoch, this often")
-    parser.add_argument("--global_batch_size", type=count, help="samples a step in all; overrides --batch_size")
+    parser.add_argument(
+        "--global_batch_size", type=count, help="samples a step in all; overrides --batch_size"
+    )
     parser.may_change("save_every_steps", "global_batch_size")
     parser.may_change("total_epochs", "save_every", "find_unused_parameters")
     parser.uses_memory("global_batch_size")

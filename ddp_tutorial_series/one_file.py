@@ -1,8 +1,10 @@
-"""Lesson 4's essentials in one file that imports only torch: paste what you need into your own script.
+"""Lesson 4's essentials in one file that imports only torch: paste what you need into your own
+script.
 
     torchrun --standalone --nproc-per-node 2 --max-restarts 3 one_file.py 5 --out runs/one_file
 
-Your own job goes into make_data, make_model and make_scheduler. README.md goes through the numbered comments.
+Your own job goes into make_data, make_model and make_scheduler. README.md goes through the numbered
+comments.
 """
 
 import argparse
@@ -48,8 +50,12 @@ def make_model(dropout: float) -> nn.Module:
     return nn.Sequential(nn.Linear(20, 64), nn.ReLU(), nn.Dropout(dropout), nn.Linear(64, 10))
 
 
-def make_scheduler(optimizer: Optimizer, steps_per_epoch: int, epochs: int) -> lr_scheduler.LRScheduler:
-    """It is stepped after every batch. This one lowers the rate by 5% an epoch, however long that is.
+def make_scheduler(
+    optimizer: Optimizer, steps_per_epoch: int, epochs: int
+) -> lr_scheduler.LRScheduler:
+    """It is stepped after every batch.
+
+    This one lowers the rate by 5% an epoch, however long that is.
 
     For a cosine: lr_scheduler.CosineAnnealingLR(optimizer, T_max=steps_per_epoch * epochs).
     """
@@ -78,20 +84,24 @@ def choose_device(name: str) -> torch.device:
         return torch.device("cpu")
     devices = torch.accelerator.device_count() if name == available else 0
     if devices < int(os.environ["LOCAL_WORLD_SIZE"]):
-        fail(f"this node has {devices} {name} devices. Start as many processes, or use --device cpu.")
+        fail(
+            f"this node has {devices} {name} devices. Start as many processes, or use --device cpu."
+        )
     return torch.device(name, int(os.environ["LOCAL_RANK"]))
 
 
 def ddp_setup(name: str, timeout: timedelta) -> torch.device:
     if "LOCAL_WORLD_SIZE" not in os.environ:
         fail("this script needs torchrun. Use `torchrun --standalone` in place of `python`.")
-    # 1. The device comes first, by LOCAL_RANK: a group that is made before it puts every process on device 0.
+    # 1. The device comes first, by LOCAL_RANK: a group that is made before it puts every process on
+    # device 0.
     device = choose_device(name)
     if device.type != "cpu":
         torch.accelerator.set_device_index(device.index)
     backend = dist.get_default_backend_for_device(device)
     if os.environ["WORLD_SIZE"] == os.environ["LOCAL_WORLD_SIZE"] and sys.platform == "linux":
-        os.environ.setdefault(f"{backend.upper()}_SOCKET_IFNAME", "lo")  # One machine needs no network.
+        # One machine needs no network.
+        os.environ.setdefault(f"{backend.upper()}_SOCKET_IFNAME", "lo")
     store, rank, world_size = restart_safe_store(timeout)
     bound = None if device.type == "cpu" else device  # Or the backend guesses the group's device.
     dist.init_process_group(
@@ -101,8 +111,9 @@ def ddp_setup(name: str, timeout: timedelta) -> torch.device:
 
 
 def restart_safe_store(timeout: timedelta) -> tuple[dist.Store, int, int]:
-    # 2. After a restart, torchrun's store still holds the dead workers' addresses, so move to keys under a
-    # new token. Each rank asks for it with a random nonce, which no earlier attempt can have answered.
+    # 2. After a restart, torchrun's store still holds the dead workers' addresses, so move to keys
+    # under a new token. Each rank asks for it with a random nonce, which no earlier attempt can
+    # have answered.
     store, rank, world_size = next(dist.rendezvous("env://", timeout=timeout))
     deadline = time.monotonic() + timeout.total_seconds()
     if rank == 0:
@@ -136,7 +147,8 @@ def seed_from(*position: int) -> None:
 
 
 def seed_cpu_from(*position: int) -> None:
-    seed = hash(position) % 2**63  # Unlike a string's, the hash of integers is the same in every process.
+    # Unlike a string's, the hash of integers is the same in every process.
+    seed = hash(position) % 2**63
     torch.default_generator.manual_seed(seed)
     random.seed(seed)
     if "numpy" in sys.modules:
@@ -144,7 +156,7 @@ def seed_cpu_from(*position: int) -> None:
 
 
 class SeededDataset(Dataset):
-    """5. A sample's augmentation follows from the epoch and its index, whichever process loads it."""
+    """5. A sample's augmentation follows from the epoch and its index, in any process."""
 
     def __init__(self, dataset: Any, seed: int, epoch: int) -> None:
         self.dataset = dataset
@@ -168,9 +180,11 @@ def remaining_batches(samples: int, step: int, args: argparse.Namespace) -> list
 
 
 def start_loading(loader: DataLoader) -> Iterator[Any]:
-    # 7. A stop signal reaches loader workers too. They inherit this block, and so live until the save.
+    # 7. A stop signal reaches loader workers too. They inherit this block, and so live until the
+    # save.
     if loader.num_workers > 0:
-        multiprocessing.resource_tracker.ensure_running()  # Now, because starting it lifts the block.
+        # Now, because starting it lifts the block.
+        multiprocessing.resource_tracker.ensure_running()
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     batches = iter(loader)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
@@ -185,8 +199,8 @@ def kill_loader_workers() -> None:
 
 
 def warm_up(model: DDP, train: Dataset, device: torch.device) -> None:
-    # 8. DDP regroups its buckets after one backward pass, which changes its rounding. Get that over first,
-    # and leave no trace of it in the gradients or in buffers such as batch-norm statistics.
+    # 8. DDP regroups its buckets after one backward pass, which changes its rounding. Get that over
+    # first, and leave no trace of it in the gradients or in buffers such as batch-norm statistics.
     buffers = [buffer.clone() for buffer in model.buffers()]
     inputs, labels = next(iter(DataLoader(train, batch_size=2)))
     F.cross_entropy(model(inputs.to(device)), labels.to(device)).backward()
@@ -201,10 +215,11 @@ def evaluate(
 ) -> list[float]:
     """The mean loss and the accuracy."""
     module.eval()
-    for buffer in module.buffers():  # Such as batch-norm statistics: score with those that get saved.
+    # Such as batch-norm statistics: score with those that get saved.
+    for buffer in module.buffers():
         dist.broadcast(buffer, src=0)
-    # 3. Each sample once: DistributedSampler repeats some to make the shards equal. Since these differ in
-    # length, use the bare module, because DDP would wait for ranks that have finished.
+    # 3. Each sample once: DistributedSampler repeats some to make the shards equal. Since these
+    # differ in length, use the bare module, because DDP would wait for ranks that have finished.
     shard = range(dist.get_rank(), len(test), dist.get_world_size())
     loader = DataLoader(test, batch_size, sampler=shard, num_workers=workers)
     loss_sum = torch.zeros((), device=device)
@@ -222,8 +237,8 @@ def evaluate(
 def require_finite(tensors: list[Any]) -> None:
     if not all(tensor.isfinite().all() for tensor in tensors):
         fail(
-            "the loss or the weights are no longer finite, and were not saved. "
-            "Look for NaN in the data and the gradients, or start again with a lower --lr and another --out."
+            "the loss or the weights are no longer finite, and were not saved. Look for NaN in "
+            "the data and the gradients, or start again with a lower --lr and another --out."
         )
 
 
@@ -234,7 +249,8 @@ def on_cpu(value: Any) -> Any:
 
 
 def save_atomically(value: dict[str, Any], path: Path) -> None:
-    # 6. A kill or a full disk in the middle of torch.save(value, path) would destroy the last good file.
+    # 6. A kill or a full disk in the middle of torch.save(value, path) would destroy the last good
+    # file.
     if dist.get_rank() == 0:
         path.parent.mkdir(parents=True, exist_ok=True)
         temporary = path.with_name(f".{path.name}.tmp")
@@ -255,7 +271,9 @@ def load_snapshot(path: Path, settings: dict[str, str]) -> dict[str, Any] | None
     dist.broadcast_object_list(found, src=0)
     snapshot, has_checkpoint = found
     if snapshot is None and has_checkpoint:
-        fail(f"{path.parent} has another run's checkpoint.pt. Move it away, or choose another --out.")
+        fail(
+            f"{path.parent} has another run's checkpoint.pt. Move it away, or choose another --out."
+        )
     if snapshot is not None and snapshot.get("SETTINGS") != settings:
         fail(f"{path} has the settings {snapshot.get('SETTINGS')}. Use those, or another --out.")
     return snapshot
@@ -263,7 +281,8 @@ def load_snapshot(path: Path, settings: dict[str, str]) -> dict[str, Any] | None
 
 def replan_schedule(snapshot: dict[str, Any], optimizer: Optimizer, scheduler: Any) -> None:
     """Bring a new scheduler to the snapshot's step, and put its state and rates in the snapshot."""
-    # 9. The saved scheduler is planned for the old number of epochs. Past its end, a cosine rises again.
+    # 9. The saved scheduler is planned for the old number of epochs. Past its end, a cosine rises
+    # again.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # It warns that the optimizer has not stepped.
         for _ in range(snapshot["SCHEDULER_STATE"].get("last_epoch", snapshot["STEP"])):
@@ -271,13 +290,16 @@ def replan_schedule(snapshot: dict[str, Any], optimizer: Optimizer, scheduler: A
     old_rate = snapshot["OPTIMIZER_STATE"]["param_groups"][0]["lr"]
     new_rate = optimizer.param_groups[0]["lr"]
     if new_rate != old_rate:
-        say(f"note: the schedule is planned anew, so the rate goes from {old_rate:.3g} to {new_rate:.3g}.")
+        say(
+            f"note: the schedule is planned anew, so the rate goes from {old_rate:.3g} to "
+            f"{new_rate:.3g}."
+        )
     snapshot["SCHEDULER_STATE"] = scheduler.state_dict()
     snapshot["OPTIMIZER_STATE"]["param_groups"] = optimizer.state_dict()["param_groups"]
 
 
 def main(args: argparse.Namespace) -> None:
-    # 7. A handler can run in the middle of an update, so it only takes a note.
+    # 7. A handler can run in the middle of an update, so it only records the signal.
     signals: list[int] = []
     for number in STOP_SIGNALS:
         signal.signal(number, lambda received, _frame: signals.append(received))
@@ -330,23 +352,27 @@ def main(args: argparse.Namespace) -> None:
             "SETTINGS": settings,
         }
         save_atomically(snapshot, path)
-        dist.barrier()  # The first rank to exit or fail sets torchrun on the rest, so all wait for the save.
+        dist.barrier()  # When one rank exits, torchrun kills the rest, so all wait for the save.
 
     for epoch in range(step // steps_per_epoch + 1, args.epochs + 1):
         batches = remaining_batches(len(train), step, args)
-        loader = DataLoader(SeededDataset(train, args.seed, epoch), batch_sampler=batches, num_workers=workers)
+        loader = DataLoader(
+            SeededDataset(train, args.seed, epoch), batch_sampler=batches, num_workers=workers
+        )
         model.train()
         for inputs, labels in start_loading(loader):
             seed_from(args.seed, step, rank)  # For dropout.
             loss = F.cross_entropy(model(inputs.to(device)), labels.to(device), reduction="sum")
             optimizer.zero_grad()
-            # DDP averages over ranks. This makes it the mean over samples, even when their shares are unequal.
+            # DDP averages over ranks. This gives the mean over samples, even if their batches
+            # differ.
             (loss * (world_size / args.global_batch_size)).backward()
             optimizer.step()
             scheduler.step()
             step += 1
 
-            # 7. All ranks must stop at the same step, so they add up their signals, and their losses with them.
+            # 7. All ranks must stop at the same step, so they add up their signals, and their
+            # losses with them.
             signalled = torch.tensor(float(len(signals))).to(device)
             totals = torch.stack([loss.detach(), signalled])
             dist.all_reduce(totals)
@@ -354,7 +380,10 @@ def main(args: argparse.Namespace) -> None:
             require_finite([total_loss])
             if total_signals > 0:
                 save()
-                say(f"Stopped by a signal and saved at step {step}. Run the same command to carry on.")
+                say(
+                    f"Stopped by a signal and saved at step {step}. Run the same command to carry "
+                    "on."
+                )
                 dist.destroy_process_group()
                 sys.exit(75)
         save()
@@ -370,13 +399,21 @@ def main(args: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("epochs", nargs="?", type=int, default=5, help="epochs to train in all")
-    parser.add_argument("--out", type=Path, default="runs/one_file", help="directory for the results")
-    parser.add_argument("--global_batch_size", "--global-batch-size", type=int, default=48, help="of all ranks")
+    parser.add_argument(
+        "--out", type=Path, default="runs/one_file", help="directory for the results"
+    )
+    parser.add_argument(
+        "--global_batch_size", "--global-batch-size", type=int, default=48, help="of all ranks"
+    )
     parser.add_argument("--optimizer", choices=["sgd"], default="sgd", help="update rule")
     parser.add_argument("--lr", type=float, default=0.02, help="starting learning rate")
     parser.add_argument("--dropout", type=float, default=0.0, help="share of units to drop")
-    parser.add_argument("--seed", type=int, default=0, help="fixes data, weights, order and dropout")
+    parser.add_argument(
+        "--seed", type=int, default=0, help="fixes data, weights, order and dropout"
+    )
     parser.add_argument("--workers", type=int, default=0, help="data loaders for each rank")
     parser.add_argument("--device", default="auto", help="auto, cpu, or a type of accelerator")
-    parser.add_argument("--timeout", type=float, default=300, help="most seconds to wait for a peer")
+    parser.add_argument(
+        "--timeout", type=float, default=300, help="most seconds to wait for a peer"
+    )
     main(parser.parse_args())

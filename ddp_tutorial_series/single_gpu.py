@@ -10,13 +10,18 @@ from torch import nn
 from torch.optim import Optimizer
 
 import task
-from support import process
-from support.cli import Parser, count, one_line_errors, refuse_copies
-from support.data import Data, add_up, one_each
-from support.devices import announce, single_device
-from support.progress import Progress, scale_learning_rates, seed_from
-from support.run_directory import RunDirectory
-from support.step_log import StepLog
+from support.data import Data, add_up, check_losses
+from support.reporting import Progress, RunDirectory, StepLog, scale_learning_rates
+from support.runtime import (
+    Parser,
+    announce,
+    count,
+    one_line_errors,
+    process,
+    refuse_copies,
+    seed_from,
+    single_device,
+)
 
 
 def train(
@@ -37,8 +42,11 @@ def train(
 
     model.train()
     for batch, size in loader:
-        scale_learning_rates(optimizer, task.schedule(args, progress.done(args.total_epochs, len(data.train))))
-        loss = one_each(task.losses(model, batch), size).mean()
+        done = progress.done(args.total_epochs, len(data.train))
+        scale_learning_rates(optimizer, task.schedule(args, done))
+        losses = task.losses(model, batch)
+        check_losses(losses, size)
+        loss = losses.mean()
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -50,15 +58,33 @@ def train(
 
 
 @torch.no_grad()
-def evaluate(model: nn.Module, data: Data, device: torch.device, args: Namespace) -> dict[str, float]:
+def evaluate(
+    model: nn.Module, data: Data, device: torch.device, args: Namespace
+) -> dict[str, float]:
     """Score every held-out sample once."""
     samples = torch.arange(len(data.test))
     loader = data.load(data.test, samples.split(args.batch_size), device, args)
 
     model.eval()
-    totals = add_up(task.totals(model, batch) | {"test_count": size} for batch, size in loader)
+    totals: dict[str, torch.Tensor] = {}
+    for batch, size in loader:
+        batch_totals = task.totals(model, batch) | {"test_count": size}
+        totals = add_up([totals, batch_totals])
     seen = int(totals.pop("test_count"))
     return task.scores(totals, seen) | {"test_count": seen}
+
+
+def load_data(device: torch.device, args: Namespace) -> Data:
+    seed_from(device, args.seed)  # So that a random split is the same every time.
+    return task.load_data(args)
+
+
+def build(data: Data, device: torch.device, args: Namespace) -> tuple[nn.Module, Optimizer]:
+    torch.manual_seed(args.seed)
+    module = task.build_model(args, data.facts).to(device)
+    optimizer = task.build_optimizer(args, module)
+    data.try_scoring(task, module, device, args)
+    return module, optimizer
 
 
 @one_line_errors
@@ -68,26 +94,26 @@ def main(args: Namespace) -> None:
     process.tune_process_for_cpu(device)
     announce(device, args.batch_size)
 
-    seed_from(device, args.seed)  # A random split or generated data is then the same every time.
-    data = task.load_data(args)
+    data = load_data(device, args)
     out = RunDirectory(args, data.facts)
-    torch.manual_seed(args.seed)
-    module = task.build_model(args, data.facts).to(device)
-    optimizer = task.build_optimizer(args, module)
-    data.try_scoring(task, module, device, args)
-    progress = Progress()
+    model, optimizer = build(data, device, args)
 
+    progress = Progress()
     while progress.epochs_run < args.total_epochs:
-        train(module, optimizer, data, progress, device, args)
+        train(model, optimizer, data, progress, device, args)
         if progress.epoch % args.save_every == 0 or progress.epoch == args.total_epochs:
-            out.save_checkpoint(module.state_dict())  # First, so that a failed evaluation costs nothing.
-        progress.finish_epoch(**evaluate(module, data, device, args))
+            # First, so that a failed evaluation costs no training.
+            out.save_checkpoint(model.state_dict())
+        scores = evaluate(model, data, device, args)
+        progress.finish_epoch(**scores)
         out.log_epoch(progress)
 
 
 def arguments() -> Parser:
     parser = Parser(__doc__)
-    parser.add_argument("total_epochs", nargs="?", type=count, default=5, help="epochs to train in all")
+    parser.add_argument(
+        "total_epochs", nargs="?", type=count, default=5, help="epochs to train in all"
+    )
     parser.add_argument("save_every", nargs="?", type=count, default=1, help="epochs between saves")
     parser.add_run()
     parser.add_workers()

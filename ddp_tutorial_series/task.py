@@ -14,39 +14,41 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from support import images
-from support.cli import Parser, fraction
 from support.data import Data
-from support.image_files import read_image
-from support.image_predictions import classify_images
-from support.limits import require_room_for
-from support.models import MODELS
-from support.printing import Percent
-from support.progress import one_cycle
+from support.reporting import one_cycle
+from support.runtime import Parser, Percent, fraction, require_room_for
+from support.vision import MODELS, add_data_arguments, classify_images, load_images, read_image
 
 
 def add_arguments(parser: Parser) -> None:
-    images.add_data_arguments(parser)  # --data, --image_size and --check_images.
+    add_data_arguments(parser)  # --data, --image_size and --check_images.
     parser.add_argument("--model", choices=MODELS, default="cnn", help="the network to train")
     parser.add_argument("--dropout", type=fraction, default=0.25, help="share of units to drop")
     parser.add_argument(
-        "--schedule", choices=["constant", "onecycle"], default="constant", help="how the rate changes"
+        "--schedule",
+        choices=["constant", "onecycle"],
+        default="constant",
+        help="how the rate changes",
     )
     parser.add_optimizer({"adam": 0.002, "sgd": 0.05})
-    parser.set_defaults(workers=2)  # For decoding files. With samples that are quick to fetch, 0 is faster.
+    # For decoding files. With samples that are quick to fetch, 0 is faster.
+    parser.set_defaults(workers=2)
     # A resume refuses a change in any flag that is not listed here.
     parser.may_change("dropout", "schedule")
-    parser.per_node("image_size")  # These may also differ between nodes. What it leads to is compared.
+    # These may also differ between nodes. A resume compares the images themselves.
+    parser.per_node("image_size")
 
 
 def load_data(args: Namespace) -> Data:
-    found = images.load_data(args)
+    found = load_images(args)
     return Data(found.train, found.test, facts=found.facts)
 
 
 def build_model(args: Namespace, facts: dict[str, Any]) -> nn.Module:
     """Prediction calls this too, with the settings and facts from run.json."""
-    build = functools.partial(MODELS[args.model], facts["shape"], len(facts["classes"]), args.dropout)
+    build = functools.partial(
+        MODELS[args.model], facts["shape"], len(facts["classes"]), args.dropout
+    )
     require_room_for(build, "Lower --image_size.")
     # Convolutions and pooling are much faster with each pixel's channels side by side.
     return build().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -59,18 +61,21 @@ def build_optimizer(args: Namespace, model: nn.Module) -> torch.optim.Optimizer:
 
 
 def schedule(args: Namespace, done: float) -> float:
-    """A factor on each group's starting rate, for a job that is `done` (0 to 1) of the way through."""
+    """A factor on each group's starting rate, when the fraction `done` of the job is over."""
     return one_cycle(done) if args.schedule == "onecycle" else 1.0
 
 
 def losses(model: nn.Module, batch: Any) -> torch.Tensor:
-    """One loss for each sample. The lesson takes the mean, because only it knows how many there are in all."""
+    """One loss for each sample. The lesson takes the mean over all the ranks' samples."""
     pixels, labels = batch
     return F.cross_entropy(model(pixels), labels, reduction="none")
 
 
 def totals(model: nn.Module, batch: Any) -> dict[str, torch.Tensor]:
-    """Sums over a held-out batch. They get added up over batches and ranks, which a mean could not be."""
+    """Sums over a held-out batch.
+
+    They get added up over batches and ranks, which a mean could not be.
+    """
     pixels, labels = batch
     logits = model(pixels)
     return {
@@ -88,10 +93,14 @@ def scores(totals: dict[str, torch.Tensor], count: int) -> dict[str, float]:
 
 
 def add_prediction_arguments(parser: Parser) -> None:
-    parser.add_argument("--picture", type=Path, help="also draw the images and their classes in this file")
+    parser.add_argument(
+        "--picture", type=Path, help="also draw the images and their classes in this file"
+    )
 
 
-def predict(model: nn.Module, args: Namespace, facts: dict[str, Any], inputs: list[str]) -> Iterable[str]:
+def predict(
+    model: nn.Module, args: Namespace, facts: dict[str, Any], inputs: list[str]
+) -> Iterable[str]:
     """The lines that predict.py prints. Here, `inputs` are image files and directories."""
     read = functools.partial(read_image, shape=facts["shape"], levels=facts.get("levels"))
     return classify_images(model, read, facts["classes"], inputs, args)

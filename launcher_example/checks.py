@@ -8,18 +8,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from support.errors import UsageError
-from support.rendezvous import wait_until
+from support.runtime import UsageError, wait_until
 
-Card = dict[str, Any]
+Card = dict[str, Any]  # A rank's host, devices and versions: see describe() in layout.py.
 
 
 def exchange_cards(store: dist.Store, card: Card, world_size: int) -> list[Card]:
-    """Through the store, because a mistake in these would hang or crash the process group's first use."""
+    """Gather them through the store: a conflict would hang or crash the first collective."""
     store.set(f"layout/{card['rank']}", json.dumps(card))
     cards = [json.loads(store.get(f"layout/{rank}")) for rank in range(world_size)]
     store.add("layout/read", 1)
-    if card["rank"] == 0:  # The store goes down with this node, so stay until the others have read it.
+    # The store goes down with this node, so stay until the others have read it.
+    if card["rank"] == 0:
         wait_until(lambda: store.add("layout/read", 0) == world_size, 10)
     return cards
 
@@ -30,7 +30,14 @@ def table(cards: list[Card]) -> str:
         cores = f" (cores {card['cores'][0]}-{card['cores'][-1]})" if card["cores"] else ""
         devices = " ".join(card["devices"]) + cores
         rows.append(
-            [card["host"], str(card["rank"]), str(card["local_rank"]), devices, card["backend"], card["torch"]]
+            [
+                card["host"],
+                str(card["rank"]),
+                str(card["local_rank"]),
+                devices,
+                card["backend"],
+                card["torch"],
+            ]
         )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
@@ -41,26 +48,29 @@ def refuse_conflicts(cards: list[Card]) -> None:
     for card in cards:
         if card["torch"] != cards[0]["torch"]:
             raise UsageError(
-                f"rank 0 has torch {cards[0]['torch']}, but rank {card['rank']} on {card['host']} has "
-                f"{card['torch']}. Install the same version on every node."
+                f"rank 0 has torch {cards[0]['torch']}, but rank {card['rank']} on {card['host']} "
+                f"has {card['torch']}. Install the same version on every node."
             )
         for device, hardware in zip(card["devices"], card["hardware_ids"], strict=False):
             if owners.setdefault(hardware, card["rank"]) != card["rank"]:
                 raise UsageError(
                     f"ranks {owners[hardware]} and {card['rank']} are on one device ({device} of "
-                    f"{card['host']}). Start one launcher a node, or make different devices visible to each."
+                    f"{card['host']}). Start one launcher a node, or make different devices "
+                    "visible to each."
                 )
 
 
 def all_reduce_is_right(device: torch.device) -> bool:
-    world_size, base = dist.get_world_size(), torch.arange(1, 1001)
+    world_size = dist.get_world_size()
+    base = torch.arange(1, 1001)
     values = (base * (dist.get_rank() + 1)).to(device)
     dist.all_reduce(values)
     return values.cpu().equal(base * (world_size * (world_size + 1) // 2))
 
 
 def all_reduce_seconds(size: int, repeats: int, device: torch.device) -> float:
-    values, times = torch.zeros(size // 4, device=device), []
+    values = torch.zeros(size // 4, device=device)
+    times = []
     for _ in range(repeats + 2):
         start = time.perf_counter()
         dist.all_reduce(values)

@@ -1,4 +1,5 @@
-"""One DDP program for any layout: a process for each device, one for each node, or anything between.
+"""One DDP program for any layout: a process for each device, one for each node, or anything
+between.
 
     torchrun --standalone --nproc-per-node 2 example.py
 
@@ -19,28 +20,41 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 from checks import all_reduce_is_right, exchange_cards, measure_all_reduce, refuse_conflicts, table
 from layout import describe, own_devices, take_cores
-from support import process
-from support.cli import Parser, torchrun_layout, up_to, whole
-from support.collectives import gather
-from support.devices import CPU
-from support.errors import UsageError, one_line_errors
-from support.printing import say, speaks
-from support.rendezvous import restart_safe_store
+from support.runtime import (
+    CPU,
+    Parser,
+    UsageError,
+    gather,
+    is_rank_zero,
+    one_line_errors,
+    process,
+    restart_safe_store,
+    say,
+    torchrun_layout,
+    up_to,
+    whole,
+)
 
-WIDTH, LAYERS, BATCH_SIZE = 32, 16, 8
+WIDTH = 32
+LAYERS = 16
+BATCH_SIZE = 8
 
 
-def ddp_setup(devices: list[torch.device], local_rank: int, timeout: timedelta, report: dict[str, Any]) -> None:
+def ddp_setup(
+    devices: list[torch.device], local_rank: int, timeout: timedelta, report: dict[str, Any]
+) -> None:
     process.exit_with_launcher()
     process.set_backend_environment()
     process.tune_process_for_cpu(devices[0])
     if devices[0].type != "cpu":
-        torch.accelerator.set_device_index(devices[0].index)  # The first of this local rank's devices.
+        # The first of this local rank's devices.
+        torch.accelerator.set_device_index(devices[0].index)
     backend = dist.get_default_backend_for_device(devices[0])
     store, rank, world_size = restart_safe_store(timeout, devices[0].type)
 
     cores = take_cores(*torchrun_layout()) if devices == [CPU] else []
-    report["ranks"] = exchange_cards(store, describe(rank, local_rank, devices, cores, backend), world_size)
+    description = describe(rank, local_rank, devices, cores, backend)
+    report["ranks"] = exchange_cards(store, description, world_size)
     say(table(report["ranks"]))
     refuse_conflicts(report["ranks"])
     bound = None if devices[0].type == "cpu" else devices[0]  # NCCL would guess the local rank.
@@ -50,7 +64,7 @@ def ddp_setup(devices: list[torch.device], local_rank: int, timeout: timedelta, 
 
 
 class SplitModel(nn.Module):
-    """The same layers in every layout, with an equal run of them on each of the process's devices."""
+    """The same layers in every layout, divided equally over the process's devices."""
 
     def __init__(self, devices: list[torch.device]) -> None:
         super().__init__()
@@ -64,8 +78,10 @@ class SplitModel(nn.Module):
         return values
 
 
-def through_first_device(first: torch.device, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    """DDP's all-reduce, for gradients that may be on another device than the one that the group is bound to."""
+def through_first_device(
+    first: torch.device, bucket: dist.GradBucket
+) -> torch.futures.Future[torch.Tensor]:
+    """DDP's all-reduce, for gradients on another device than the process group's."""
     gradients = bucket.buffer()
     mean = gradients.to(first) / dist.get_world_size()
     dist.all_reduce(mean)
@@ -77,10 +93,11 @@ def through_first_device(first: torch.device, bucket: dist.GradBucket) -> torch.
 def wrap(module: nn.Module, devices: list[torch.device]) -> DDP:
     if len(devices) == 1:
         return DDP(module, device_ids=None if devices == [CPU] else [devices[0].index])
-    # A group serves one device, so the others' weights and gradients travel by way of it. device_ids takes
-    # one id or none: a model on several devices moves its own inputs.
+    # A group serves one device, so the others' weights and gradients travel by way of it.
+    # device_ids takes one id or none: a model on several devices moves its own inputs.
     for weight in module.state_dict().values():
-        dist.broadcast(first := weight.to(devices[0]), src=0)
+        first = weight.to(devices[0])
+        dist.broadcast(first, src=0)
         weight.copy_(first)
     model = DDP(module, init_sync=False)
     model.register_comm_hook(devices[0], through_first_device)
@@ -98,7 +115,8 @@ def weights(model: nn.Module) -> torch.Tensor:
 
 
 def check_ddp(devices: list[torch.device], timeout: float) -> dict[str, bool]:
-    rank, world_size = dist.get_rank(), dist.get_world_size()
+    rank = dist.get_rank()
+    world_size = dist.get_world_size()
     torch.manual_seed(rank)
     module = SplitModel(devices)
     before = gather(weights(module), timeout)
@@ -114,9 +132,10 @@ def check_ddp(devices: list[torch.device], timeout: float) -> dict[str, bool]:
     inputs, targets = torch.randn(2, BATCH_SIZE * world_size, WIDTH)
     step(alone, inputs, targets)
     step(model, inputs[rank::world_size], targets[rank::world_size])
-    return checks | {
-        "a DDP step equals one process": weights(module).allclose(weights(alone), rtol=0, atol=1e-4)
-    }
+    checks["a DDP step equals one process"] = weights(module).allclose(
+        weights(alone), rtol=0, atol=1e-4
+    )
+    return checks
 
 
 def run(args: Namespace, report: dict[str, Any]) -> None:
@@ -135,10 +154,16 @@ def run(args: Namespace, report: dict[str, Any]) -> None:
     for name, passed in report["checks"].items():
         say(f"{'ok    ' if passed else 'FAILED'} {name}")
     if failed := [rank for rank, checks in enumerate(everyone) if not all(checks.values())]:
-        raise UsageError(f"checks failed on ranks {failed}. Suspect their devices, drivers or network links.")
+        raise UsageError(
+            f"checks failed on ranks {failed}. Suspect their devices, drivers or network links."
+        )
 
-    report["all_reduce"] = speed = measure_all_reduce(args.megabytes, devices[0])
-    say(f"all-reduce: latency {speed['latency_us']:,.0f} us, bandwidth {speed['bandwidth_mb_per_s']:,.0f} MB/s")
+    speed = measure_all_reduce(args.megabytes, devices[0])
+    report["all_reduce"] = speed
+    say(
+        f"all-reduce: latency {speed['latency_us']:,.0f} us, bandwidth "
+        f"{speed['bandwidth_mb_per_s']:,.0f} MB/s"
+    )
     gather(None, args.timeout)  # No rank leaves while another may still need its connections.
     dist.destroy_process_group()
 
@@ -156,7 +181,7 @@ def main(args: Namespace) -> None:
         report["error"] = str(error)
         raise
     finally:
-        if args.json and speaks():
+        if args.json and is_rank_zero():
             with open(real_stdout, "w") as file:
                 print(json.dumps(report), file=file)
 

@@ -6,15 +6,21 @@ from typing import Any
 
 import torch
 
-from support.devices import CPU, accelerator, device_type, require_no_unusable_accelerator
-from support.errors import UsageError
-from support.network import network_id
+from support.runtime import (
+    CPU,
+    UsageError,
+    accelerator,
+    device_type,
+    network_id,
+    require_no_unusable_accelerator,
+)
 
 
 def own_devices(name: str, local_rank: int, processes: int) -> list[torch.device]:
     """An equal run of the node's devices: all of them, one, or anything between."""
     found = accelerator()
-    # Training may fall back to the CPU, but a check must not pass on it. Only MPS never has a backend.
+    # Training may fall back to the CPU, but a check must not pass on it. Only MPS never has a
+    # backend.
     if name != "cpu":
         require_no_unusable_accelerator()
     kind = device_type(found if name == "auto" and found and found != "mps" else name)
@@ -22,14 +28,20 @@ def own_devices(name: str, local_rank: int, processes: int) -> list[torch.device
         return [CPU]
     devices = torch.accelerator.device_count()
     if devices % processes:
-        problem = "more processes than devices" if processes > devices else "they cannot be shared equally"
+        problem = (
+            "more processes than devices"
+            if processes > devices
+            else "they cannot be shared equally"
+        )
         counts = " or ".join(str(n) for n in range(1, devices + 1) if devices % n == 0)
         raise UsageError(
             f"{processes} processes on this node, but it has {devices} {kind} devices: {problem}. "
             f"Use --nproc-per-node {counts}, or --device cpu."
         )
     each = devices // processes
-    return [torch.device(kind, index) for index in range(local_rank * each, (local_rank + 1) * each)]
+    return [
+        torch.device(kind, index) for index in range(local_rank * each, (local_rank + 1) * each)
+    ]
 
 
 def take_cores(local_rank: int, processes: int) -> list[int]:
@@ -49,7 +61,9 @@ def hardware_ids(devices: list[torch.device]) -> list[str]:
     ids = []
     for device in devices:
         if device.type != "cpu":
-            uuid = getattr(torch.get_device_module(device).get_device_properties(device.index), "uuid", None)
+            uuid = getattr(
+                torch.get_device_module(device).get_device_properties(device.index), "uuid", None
+            )
             ids.append(str(uuid or (network_id(), device)))
     return ids
 

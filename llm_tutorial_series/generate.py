@@ -9,24 +9,32 @@ from collections.abc import Iterator
 import torch
 
 from llama import Cache, Config, Llama
-from support.cli import Once, Parser, non_negative, one_line_errors, up_to, whole
-from support.devices import single_device
-from support.errors import UsageError
-from support.export import exported_model
-from support.limits import require_memory
-from support.model_source import fill_weights, read_model
+from support.language import exported_model, fill_weights, read_model
+from support.runtime import (
+    Once,
+    Parser,
+    UsageError,
+    non_negative,
+    one_line_errors,
+    require_memory,
+    single_device,
+    up_to,
+    whole,
+)
 
 
 @torch.no_grad()
 def generate(model: Llama, prompt: list[int], choices: int, args: Namespace) -> Iterator[int]:
     """`choices` is the number of tokens that the tokenizer knows. A model may have more rows."""
     cache: Cache = {}  # So each step computes only its own token.
-    new, device, generator = prompt, model.norm.weight.device, torch.Generator().manual_seed(args.seed)
+    new = prompt
+    device = model.norm.weight.device
+    generator = torch.Generator().manual_seed(args.seed)
     for _ in range(args.tokens):
         logits = model(torch.tensor([new]).to(device), cache=cache)[0, -1, :choices].cpu().double()
         if args.temperature:
-            shares = ((logits - logits.max()) / args.temperature).softmax(dim=0)
-            new = [int(shares.multinomial(1, generator=generator))]
+            probabilities = ((logits - logits.max()) / args.temperature).softmax(dim=0)
+            new = [int(probabilities.multinomial(1, generator=generator))]
         else:
             new = [int(logits.argmax())]
         yield new[0]
@@ -34,17 +42,22 @@ def generate(model: Llama, prompt: list[int], choices: int, args: Namespace) -> 
 
 @one_line_errors
 def main(args: Namespace) -> None:
-    source, device = read_model(exported_model(args.run)), single_device(args.device)
+    source = read_model(exported_model(args.run))
+    device = single_device(args.device)
     tokenizer = source.tokenizer
-    prompt, written = tokenizer.encode_prompts([args.prompt])[0], []
+    prompt = tokenizer.encode_prompts([args.prompt])[0]
+    written = []
     if len(prompt) + args.tokens > source.longest:
         raise UsageError(
-            f"this model reads at most {source.longest:,} tokens. Shorten --prompt, or lower --tokens."
+            f"this model reads at most {source.longest:,} tokens. Shorten --prompt, or lower "
+            "--tokens."
         )
     with torch.device("meta"):
         model = Llama(Config(**source.shape))
     if device.type == "cpu":
-        require_memory(sum(weight.nbytes for weight in model.parameters()), "the model", "Use an accelerator.")
+        require_memory(
+            sum(weight.nbytes for weight in model.parameters()), "the model", "Use an accelerator."
+        )
     fill_weights(dict(model.to_empty(device=device).named_parameters()), source, args.seed)
     for token in generate(model.eval(), prompt, tokenizer.size, args):
         if token in tokenizer.stops:
@@ -55,10 +68,14 @@ def main(args: Namespace) -> None:
 
 def arguments() -> Parser:
     parser = Parser(__doc__)
-    parser.add_argument("run", help="the --out of a training run, a Llama's directory, or its name on the hub")
+    parser.add_argument(
+        "run", help="the --out of a training run, a Llama's directory, or its name on the hub"
+    )
     parser.add_argument("--prompt", action=Once, default="", help="text to continue")
     parser.add_argument("--tokens", type=up_to(2**20), default=100, help="most tokens to add")
-    parser.add_argument("--temperature", type=non_negative, default=0.8, help="0 takes the likeliest token")
+    parser.add_argument(
+        "--temperature", type=non_negative, default=0.8, help="0 takes the likeliest token"
+    )
     parser.add_argument("--seed", type=whole, default=0, help="fixes the random choices")
     parser.add_device()
     return parser

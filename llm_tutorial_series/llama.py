@@ -11,7 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 from loss import summed_loss
 
-Cache = dict[nn.Module, tuple[torch.Tensor, torch.Tensor]]  # Each attention's keys and values so far.
+# Each attention's keys and values so far.
+Cache = dict[nn.Module, tuple[torch.Tensor, torch.Tensor]]
 
 
 @dataclass
@@ -30,24 +31,35 @@ class Config:
 
 
 def rotations(config: Config, start: int, length: int, device: torch.device) -> torch.Tensor:
-    """The angle for each position and pair of features. Not a buffer, which `to_empty` would leave as junk."""
-    speeds = 1 / config.rope_theta ** (torch.arange(0, config.head_dim, 2, device=device) / config.head_dim)
-    if scaling := config.rope_scaling:  # The slowest turn slower still, to tell longer distances apart.
-        turns = speeds * scaling["original_max_position_embeddings"] / (2 * math.pi)
-        low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
-        speeds = torch.lerp(speeds / scaling["factor"], speeds, ((turns - low) / (high - low)).clamp(0, 1))
-    return torch.arange(start, start + length, device=device).unsqueeze(1) * speeds
+    """RoPE's angle for each position and pair of features.
+
+    It is not a buffer, because `to_empty` would leave a buffer uninitialised.
+    """
+    exponents = torch.arange(0, config.head_dim, 2, device=device) / config.head_dim
+    frequencies = 1 / config.rope_theta**exponents
+    scaling = config.rope_scaling
+    if scaling:  # Llama 3 lowers the low frequencies, to reach longer contexts.
+        turns = frequencies * scaling["original_max_position_embeddings"] / (2 * math.pi)
+        low = scaling["low_freq_factor"]
+        high = scaling["high_freq_factor"]
+        unchanged = ((turns - low) / (high - low)).clamp(0, 1)
+        frequencies = torch.lerp(frequencies / scaling["factor"], frequencies, unchanged)
+    positions = torch.arange(start, start + length, device=device)
+    return positions.unsqueeze(1) * frequencies
 
 
 def rotate(x: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
-    (a, b), cos, sin = x.chunk(2, dim=-1), angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+    a, b = x.chunk(2, dim=-1)
+    cos = angles.cos().to(x.dtype)
+    sin = angles.sin().to(x.dtype)
     return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
 
 
 class Attention(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.config, width = config, config.hidden_size
+        self.config = config
+        width = config.hidden_size
         self.q_proj = nn.Linear(width, config.num_attention_heads * config.head_dim, bias=False)
         self.k_proj = nn.Linear(width, config.num_key_value_heads * config.head_dim, bias=False)
         self.v_proj = nn.Linear(width, config.num_key_value_heads * config.head_dim, bias=False)
@@ -55,13 +67,14 @@ class Attention(nn.Module):
 
     def forward(self, x: torch.Tensor, cache: Cache | None = None) -> torch.Tensor:
         """With a `cache`, give the prompt first, and then one token at a time."""
-        # The number of heads is left to follow from the weights, so this also works on a share of them.
-        q, k, v = (
-            project(x).unflatten(2, (-1, self.config.head_dim))
-            for project in (self.q_proj, self.k_proj, self.v_proj)
-        )
+        # The number of heads is inferred, so this also works on a tensor-parallel rank's heads.
+        heads = (-1, self.config.head_dim)
+        q = self.q_proj(x).unflatten(2, heads)
+        k = self.k_proj(x).unflatten(2, heads)
+        v = self.v_proj(x).unflatten(2, heads)
         past = cache.get(self) if cache else None
-        angles = rotations(self.config, past[0].shape[1] if past else 0, q.shape[1], q.device).unsqueeze(1)
+        start = past[0].shape[1] if past else 0
+        angles = rotations(self.config, start, q.shape[1], q.device).unsqueeze(1)
         q, k = rotate(q, angles), rotate(k, angles)
         if past:
             k, v = torch.cat([past[0], k], dim=1), torch.cat([past[1], v], dim=1)
@@ -105,27 +118,36 @@ class Layer(nn.Module):
 
 
 class Llama(nn.Module):
-    """Any run of it works alone: remove layers, or set the parts at either end to None."""
+    """For a pipeline stage, remove layers, or set the modules at either end to None."""
 
     def __init__(self, config: Config, recompute: bool = False) -> None:
         super().__init__()
-        self.config, self.loss, width = config, summed_loss, config.hidden_size
+        self.config = config
+        self.loss = summed_loss
+        width = config.hidden_size
         self.embed_tokens: Any = nn.Embedding(config.vocab_size, width)
         # Not a list, whose layers would change their names when one is removed.
-        self.layers = nn.ModuleDict({str(i): Layer(config, recompute) for i in range(config.num_hidden_layers)})
+        self.layers = nn.ModuleDict(
+            {str(i): Layer(config, recompute) for i in range(config.num_hidden_layers)}
+        )
         self.norm: Any = nn.RMSNorm(width, config.rms_norm_eps)
         # A tied model has no second name for its embedding, so nothing can untie it.
-        self.lm_head = None if config.tie_word_embeddings else nn.Linear(width, config.vocab_size, bias=False)
+        self.lm_head = (
+            None if config.tie_word_embeddings else nn.Linear(width, config.vocab_size, bias=False)
+        )
 
     def forward(
         self, x: torch.Tensor, targets: torch.Tensor | None = None, cache: Cache | None = None
     ) -> torch.Tensor:
         """From tokens to logits, or with `targets` to the sum of the tokens' losses."""
-        if not x.is_floating_point():
+        if not x.is_floating_point():  # Tokens, and not an earlier stage's activations.
             x = self.embed_tokens(x)
         for layer in self.layers.values():
             x = layer(x, cache)
         if self.norm is None:
             return x
-        x, weight = self.norm(x), (self.lm_head or self.embed_tokens).weight
-        return F.linear(x, weight) if targets is None else self.loss(x, weight, targets)
+        x = self.norm(x)
+        head = self.embed_tokens if self.lm_head is None else self.lm_head
+        if targets is None:
+            return F.linear(x, head.weight)
+        return self.loss(x, head.weight, targets)

@@ -1,7 +1,7 @@
 """Cross-entropy over a large vocabulary, without ever holding the logits of a whole batch.
 
-It equals F.cross_entropy(F.linear(hidden, weight), targets, reduction="sum"). That would keep several
-tensors of tokens x vocabulary, which for a small model outweigh all its other activations.
+It equals F.cross_entropy(F.linear(hidden, weight), targets, reduction="sum"). That would keep
+several tensors of tokens x vocabulary, which for a small model outweigh all its other activations.
 """
 
 from typing import Any
@@ -14,18 +14,26 @@ class LossByPieces(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, learn: bool
     ) -> Any:
-        total, hidden_grads, weight_grad = torch.zeros(1, device=hidden.device), [], None
-        rows = max(128, hidden.shape[1])  # The logits of a piece are then about as large as the weight.
-        for x, wanted in zip(hidden.split(rows), targets.unsqueeze(1).split(rows), strict=True):
-            counts, wanted = (wanted >= 0).float(), wanted.clamp(min=0)
+        total = torch.zeros(1, device=hidden.device)
+        hidden_grads = []
+        weight_grad = None
+        rows = max(128, hidden.shape[1])  # A piece's logits are then about as large as the weight.
+        for x, labels in zip(hidden.split(rows), targets.unsqueeze(1).split(rows), strict=True):
+            mask = (labels >= 0).float()
+            labels = labels.clamp(min=0)
             logits = x @ weight.T
-            log_shares = logits.log_softmax(dim=1, dtype=torch.float32)
-            total -= (log_shares.gather(1, wanted) * counts).sum()
-            if learn:  # The logits' gradient is the softmax, less 1 at the target. Use it while it is here.
-                error = log_shares.exp_().scatter_add_(1, wanted, -counts).to(logits.dtype)
-                hidden_grads.append(error @ weight * counts)
-                x = (x * counts).to(error.dtype)
-                weight_grad = error.T @ x if weight_grad is None else weight_grad.addmm_(error.T, x)
+            log_probs = logits.log_softmax(dim=1, dtype=torch.float32)
+            total -= (log_probs.gather(1, labels) * mask).sum()
+            if not learn:
+                continue
+            # The logits' gradient is the softmax, less 1 at the target. Use it before it is freed.
+            logits_grad = log_probs.exp_().scatter_add_(1, labels, -mask).to(logits.dtype)
+            hidden_grads.append(logits_grad @ weight * mask)
+            x = (x * mask).to(logits_grad.dtype)
+            if weight_grad is None:
+                weight_grad = logits_grad.T @ x
+            else:
+                weight_grad.addmm_(logits_grad.T, x)
         if learn:
             ctx.save_for_backward(torch.cat(hidden_grads), weight_grad)
         return total
@@ -38,4 +46,6 @@ class LossByPieces(torch.autograd.Function):
 
 def summed_loss(hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     """A tensor of one number. A target below 0 does not count."""
-    return LossByPieces.apply(hidden.flatten(0, 1), weight, targets.flatten(), torch.is_grad_enabled())
+    return LossByPieces.apply(
+        hidden.flatten(0, 1), weight, targets.flatten(), torch.is_grad_enabled()
+    )

@@ -1,4 +1,4 @@
-"""What all four lessons share: their flags, the optimizer and the curve of its rate. Edit these here."""
+"""What all four lessons share: their flags, the optimizer and the learning rate."""
 
 import math
 from argparse import Namespace
@@ -7,29 +7,37 @@ from pathlib import Path
 
 import torch
 
-from support.cli import SAMPLE_DATA, Parser, count, non_negative, positive, up_to, whole
-from support.llama_config import PRESETS
+from support.language import PRESETS
+from support.runtime import SAMPLE_DATA, Parser, count, non_negative, positive, up_to, whole
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
 def usual_rate(hidden_size: int, pretrained: bool, args: Namespace) -> float:
-    """A wider model needs smaller steps, and one that has been trained already a tenth of those."""
-    return {"adamw": 0.384, "sgd": 12.8}[args.optimizer] / hidden_size / (10 if pretrained else 1)
+    """The default learning rate: lower for a wider model, and lower again for a pretrained one."""
+    rate = {"adamw": 0.384, "sgd": 12.8}[args.optimizer] / hidden_size
+    return rate / 10 if pretrained else rate
 
 
 def build_optimizer(weights: Collection[torch.Tensor], args: Namespace) -> torch.optim.Optimizer:
     if args.optimizer == "sgd":
         return torch.optim.SGD(list(weights), lr=args.lr)
     groups = [
-        {"params": [weight for weight in weights if weight.dim() > 1], "weight_decay": args.weight_decay},
-        {"params": [weight for weight in weights if weight.dim() == 1], "weight_decay": 0.0},  # The norms.
+        {
+            "params": [weight for weight in weights if weight.dim() > 1],
+            "weight_decay": args.weight_decay,
+        },
+        # The norms.
+        {"params": [weight for weight in weights if weight.dim() == 1], "weight_decay": 0.0},
     ]
     return torch.optim.AdamW(groups, lr=args.lr, betas=(0.9, 0.95), fused=True)
 
 
 def set_learning_rate(optimizer: torch.optim.Optimizer, steps_done: int, args: Namespace) -> float:
-    """Up in a line, then down to a tenth. It follows from the step, so a snapshot need not hold it."""
+    """Linear warm-up, then cosine decay to a tenth.
+
+    It follows from the step, so it is not saved.
+    """
     rate = args.lr * min(1, (steps_done + 1) / (args.warmup_steps + 1))
     if args.schedule == "cosine":
         rate *= 0.55 + 0.45 * math.cos(math.pi * steps_done / args.steps)
@@ -40,22 +48,66 @@ def set_learning_rate(optimizer: torch.optim.Optimizer, steps_done: int, args: N
 
 def add_arguments(parser: Parser) -> None:
     add = parser.add_argument
-    add("--model", default="tiny", help=f"{', '.join(PRESETS)}, a Llama's directory, or its name on the hub")
-    add("--from_scratch", action="store_true", help="take the model's shape and tokenizer, but not its weights")
-    add("--data", type=Path, default=SAMPLE_DATA / "sentences.txt", help="plain text, or JSON lines")
+    add(
+        "--model",
+        default="tiny",
+        help=f"{', '.join(PRESETS)}, a Llama's directory, or its name on the hub",
+    )
+    add(
+        "--from_scratch",
+        action="store_true",
+        help="take the model's shape and tokenizer, but not its weights",
+    )
+    add(
+        "--data", type=Path, default=SAMPLE_DATA / "sentences.txt", help="plain text, or JSON lines"
+    )
     add("--test_data", type=Path, help="held-out file (default: a tenth of --data)")
     add("--encoding", help="text encoding of those files (default: UTF-8)")
-    add("--cache_dir", action="store", type=Path, help="where their tokens are kept (default: OUT/tokens)")
+    add(
+        "--cache_dir",
+        action="store",
+        type=Path,
+        help="where their tokens are kept (default: OUT/tokens)",
+    )
     add("--seq_len", type=up_to(2**20), default=128, help="tokens in a sequence")
-    add("--global_batch_size", type=up_to(2**20), default=16, help="sequences in a step, over all ranks")
-    add("--accumulate", type=count, default=1, help="forward and backward passes that a step is split into")
+    add(
+        "--global_batch_size",
+        type=up_to(2**20),
+        default=16,
+        help="sequences in a step, over all ranks",
+    )
+    add(
+        "--accumulate",
+        type=count,
+        default=1,
+        help="forward and backward passes that a step is split into",
+    )
     add("--steps", type=count, default=100, help="steps to train in all")
     add("--optimizer", choices=["adamw", "sgd"], default="adamw", help="update rule")
-    add("--lr", type=positive, help="highest learning rate (default: by the model's width; less if pretrained)")
+    add(
+        "--lr",
+        type=positive,
+        help="highest learning rate (default: by the model's width; less if pretrained)",
+    )
     add("--warmup_steps", type=whole, default=10, help="steps over which the rate rises")
-    add("--schedule", choices=["cosine", "constant"], default="cosine", help="whether the rate then falls")
-    add("--weight_decay", type=non_negative, default=0.1, help="AdamW's pull on the matrices towards zero")
-    add("--clip", type=non_negative, default=1.0, help="largest norm of the gradients; 0 for no limit")
+    add(
+        "--schedule",
+        choices=["cosine", "constant"],
+        default="cosine",
+        help="whether the rate then falls",
+    )
+    add(
+        "--weight_decay",
+        type=non_negative,
+        default=0.1,
+        help="AdamW's weight decay, for the matrices",
+    )
+    add(
+        "--clip",
+        type=non_negative,
+        default=1.0,
+        help="largest norm of the gradients; 0 for no limit",
+    )
     add("--seed", type=whole, default=0, help="fixes the first weights and the order of the data")
     add(
         "--precision",
@@ -63,19 +115,33 @@ def add_arguments(parser: Parser) -> None:
         default="fp32",
         help="number format of the computation; the weights stay float32",
     )
-    add("--checkpoint_activations", action="store_true", help="save memory by running each layer twice")
+    add(
+        "--checkpoint_activations",
+        action="store_true",
+        help="save memory by running each layer twice",
+    )
     add("--compile", action="store_true", help="run each layer through torch.compile")
     add("--log_every", type=count, default=10, help="steps between log lines")
     add("--eval_every", type=count, default=50, help="steps between evaluations")
     add("--save_every_steps", type=count, default=50, help="steps between snapshots")
-    add("--plan", type=up_to(2**20), nargs="?", const=0, metavar="RANKS", help="only print each rank's memory")
+    add(
+        "--plan",
+        type=up_to(2**20),
+        nargs="?",
+        const=0,
+        metavar="RANKS",
+        help="only print each rank's memory",
+    )
     parser.add_out()
     parser.add_device()
     parser.add_timeout()
     parser.add_resuming()
     # A resume refuses a change in any flag that is not listed here.
-    parser.may_change("global_batch_size", "accumulate", "steps", "lr", "warmup_steps", "schedule", "clip")
+    parser.may_change(
+        "global_batch_size", "accumulate", "steps", "lr", "warmup_steps", "schedule", "clip"
+    )
     parser.may_change("weight_decay", "precision", "checkpoint_activations", "compile")
     parser.may_change("log_every", "eval_every", "save_every_steps")
-    parser.per_node("data", "test_data", "encoding", "cache_dir")  # The tokens themselves are compared.
+    # The tokens themselves are compared.
+    parser.per_node("data", "test_data", "encoding", "cache_dir")
     parser.uses_memory("global_batch_size", "seq_len")

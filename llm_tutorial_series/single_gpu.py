@@ -15,17 +15,23 @@ from torch import nn
 
 import recipe
 from llama import Config, Llama
-from support.cli import Parser, one_line_errors
-from support.devices import single_device
-from support.export import export_model
-from support.group_of_one import start_group_of_one
-from support.layouts import choose_layout
-from support.memory_plan import fit_in_memory, print_plan
-from support.model_source import fill_weights, open_model
-from support.sequences import Batch, load_text
-from support.sharded_snapshots import ShardedSnapshots, claim_shared_directory
-from support.stopping import StopVote
-from support.token_log import TokenLog
+from support.language import (
+    Batch,
+    Layout,
+    Sequences,
+    ShardedSnapshots,
+    TokenLog,
+    TokenProgress,
+    check_layout,
+    claim_shared_directory,
+    export_model,
+    fill_weights,
+    fit_in_memory,
+    load_text,
+    open_model,
+    print_memory_plan,
+)
+from support.runtime import Parser, StopVote, one_line_errors, single_device, start_group_of_one
 
 
 def precision(device: torch.device, args: Namespace) -> torch.autocast:
@@ -52,7 +58,9 @@ def train_step(
 
 
 @torch.no_grad()
-def evaluate(model: Llama, batches: Iterable[Batch], stop_if_signalled: Callable[[], None]) -> float:
+def evaluate(
+    model: Llama, batches: Iterable[Batch], stop_if_signalled: Callable[[], None]
+) -> float:
     """The sum of the held-out tokens' losses."""
     total = 0.0
     for batch in batches:
@@ -62,43 +70,50 @@ def evaluate(model: Llama, batches: Iterable[Batch], stop_if_signalled: Callable
     return total
 
 
-@one_line_errors
-def main(args: Namespace) -> None:
-    if args.plan is not None:
-        return print_plan(args)
-    vote = StopVote()  # From here on, a signal means save and stop.
+def layout_from_flags(args: Namespace) -> Layout:
+    return Layout(world_size=1, accumulate=args.accumulate, fsdp=False)
+
+
+def set_up(args: Namespace) -> torch.device:
     device = single_device(args.device)
     start_group_of_one(device)
-    vote.join(args.timeout)
+    return device
 
-    out, source = claim_shared_directory(args), open_model(args)
-    layout = choose_layout(source.shape, 1, args)
-    fit_in_memory(source.shape, layout, device, args)
-    train_data, test_data, facts = load_text(source.tokenizer, layout, device, args)
-    args.lr = args.lr or recipe.usual_rate(source.shape["hidden_size"], source.pretrained, args)
 
+def build(config: Config, device: torch.device, args: Namespace) -> Llama:
+    """The weights have memory, but no values yet."""
     with torch.device("meta"):  # Shapes without memory.
-        model = Llama(Config(**source.shape), recompute=args.checkpoint_activations)
-    for layer in model.layers.values() if args.compile else ():
-        layer.compile()
-    weights = dict(model.to_empty(device=device).named_parameters())
-    optimizer = recipe.build_optimizer(weights.values(), args)
-    snapshots = ShardedSnapshots(out, weights, optimizer, facts | {"shape": source.shape})
-    progress = snapshots.load_newest()
-    if not progress.step:
-        fill_weights(weights, source, args.seed)
-    log = TokenLog(out, progress, layout, device)
+        model = Llama(config, recompute=args.checkpoint_activations)
+    if args.compile:
+        for layer in model.layers.values():
+            layer.compile()
+    model.to_empty(device=device)
+    return model
 
+
+def run_steps(
+    model: Llama,
+    optimizer: torch.optim.Optimizer,
+    train_data: Sequences,
+    test_data: Sequences,
+    progress: TokenProgress,
+    snapshots: ShardedSnapshots,
+    log: TokenLog,
+    vote: StopVote,
+    args: Namespace,
+) -> None:
     def stop_if_signalled() -> None:
-        if vote.result():
+        if vote.should_stop():
             snapshots.save(progress)
-            vote.leave(progress)
+            vote.exit(progress)
 
     vote.begin_step()
     while True:
-        if progress.owes_an_evaluation(args):  # First, so that a resume finishes one that was interrupted.
-            with precision(device, args):
-                log.evaluation(evaluate(model, test_data.in_order(), stop_if_signalled), test_data.tokens)
+        # First, so that a resume finishes an evaluation that was interrupted.
+        if progress.evaluation_is_due(args):
+            with precision(test_data.device, args):
+                loss = evaluate(model, test_data.in_order(), stop_if_signalled)
+            log.evaluation(loss, test_data.tokens)
         if progress.step >= args.steps:
             break
         batch = train_data.shuffled(progress.sequences)
@@ -110,9 +125,39 @@ def main(args: Namespace) -> None:
             snapshots.save(progress, in_background=progress.step < args.steps)
         stop_if_signalled()
 
-    with vote.at_rest(progress, save=lambda: None):  # The last step is saved already.
+
+@one_line_errors
+def main(args: Namespace) -> None:
+    if args.plan is not None:
+        print_memory_plan(layout_from_flags(args), args)
+        return
+    vote = StopVote()  # From here on, a signal means save and stop.
+    device = set_up(args)
+    vote.join(args.timeout)
+
+    out = claim_shared_directory(args)
+    source = open_model(args)
+    layout = layout_from_flags(args)
+    check_layout(layout, source.shape, args)
+    fit_in_memory(source.shape, layout, device, args)
+    train_data, test_data, facts = load_text(source.tokenizer, layout, device, args)
+    if args.lr is None:
+        args.lr = recipe.usual_rate(source.shape["hidden_size"], source.pretrained, args)
+
+    model = build(Config(**source.shape), device, args)
+    weights = dict(model.named_parameters())
+    optimizer = recipe.build_optimizer(weights.values(), args)
+    snapshots = ShardedSnapshots(out, weights, optimizer, facts | {"shape": source.shape})
+    progress = snapshots.load_newest()
+    if progress.step == 0:
+        fill_weights(weights, source, args.seed)
+
+    log = TokenLog(out, progress, layout, device)
+    run_steps(model, optimizer, train_data, test_data, progress, snapshots, log, vote, args)
+    with vote.interruptible(progress, save=lambda: None):  # The last step is saved already.
         export_model(weights, source, out, progress.step)
     log.finish()
+
     vote.close()
     dist.destroy_process_group()
 

@@ -28,19 +28,33 @@ from torch.distributed.tensor.parallel import (
 
 import recipe
 from llama import Config, Llama
-from support import process
-from support.cli import Parser, count, one_line_errors, torchrun_layout
-from support.devices import local_device
-from support.export import export_model
-from support.gradient_norm import norm_over_all_ranks
-from support.layouts import choose_layout
-from support.memory_plan import fit_in_memory, print_plan
-from support.model_source import fill_weights, open_model
-from support.rendezvous import restart_safe_store
-from support.sequences import Batch, load_text
-from support.sharded_snapshots import ShardedSnapshots, claim_shared_directory
-from support.stopping import StopVote
-from support.token_log import TokenLog
+from support.language import (
+    Batch,
+    Layout,
+    Sequences,
+    ShardedSnapshots,
+    TokenLog,
+    TokenProgress,
+    check_layout,
+    claim_shared_directory,
+    export_model,
+    fill_weights,
+    fit_in_memory,
+    load_text,
+    norm_over_all_ranks,
+    open_model,
+    print_memory_plan,
+)
+from support.runtime import (
+    Parser,
+    StopVote,
+    count,
+    local_device,
+    one_line_errors,
+    process,
+    restart_safe_store,
+    torchrun_layout,
+)
 
 
 def ddp_setup(device: torch.device, timeout: timedelta) -> None:
@@ -53,58 +67,66 @@ def ddp_setup(device: torch.device, timeout: timedelta) -> None:
     backend = dist.get_default_backend_for_device(device)
     # Not the default env://, whose store still lists the dead workers after a restart.
     store, rank, world_size = restart_safe_store(timeout, device.type)
-    bound = None if device.type == "cpu" else device
+    bound = None if device.type == "cpu" else device  # Or the backend guesses the group's device.
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=world_size, timeout=timeout, device_id=bound
     )
 
 
 def build_mesh(device: torch.device, sizes: dict[str, int], timeout: timedelta) -> DeviceMesh:
-    """The ranks as a grid. Neighbours along its last side are on one node, where the links are fastest."""
+    """The ranks as a grid. Its last dimension stays within a node, where links are fastest."""
     mesh = init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    # The mesh's groups do not inherit the timeout, and would wait half an hour for a frozen rank.
     for group in mesh.get_all_groups():
-        group.set_timeout(timeout)  # They do not inherit it, and would wait half an hour for a frozen rank.
+        group.set_timeout(timeout)
     return mesh
 
 
 def sliced_loss(hidden: Any, weight: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    """Each rank has the logits of its own words. Under loss_parallel, only sums and maxima are exchanged."""
+    """Each rank has the logits of a part of the vocabulary. loss_parallel never gathers them."""
     logits = F.linear(hidden.redistribute(placements=[Replicate()]), weight).flatten(0, 1).float()
     loss: Any = F.cross_entropy(logits, targets.flatten(), reduction="sum")
     return torch.stack([loss.full_tensor()])
 
 
 def slice_tensors(model: Llama, ranks: DeviceMesh) -> None:
-    """A matrix split by columns feeds one split by rows, so each pair needs one exchange on either side."""
-    by_tokens = Shard(1)  # Between the pairs, each rank holds a part of every sequence.
+    """A column-parallel matrix feeds a row-parallel one, so nothing is sent between the two."""
+    by_tokens = Shard(1)  # Sequence parallelism: between those pairs, sequences are split.
     plan = {
         "embed_tokens": RowwiseParallel(input_layouts=Replicate(), output_layouts=by_tokens),
         "layers.*.*layernorm": SequenceParallel(),
-        "layers.*.self_attn": PrepareModuleInput(input_layouts=by_tokens, desired_input_layouts=Replicate()),
+        "layers.*.self_attn": PrepareModuleInput(
+            input_layouts=by_tokens, desired_input_layouts=Replicate()
+        ),
         "layers.*.self_attn.[qkv]_proj": ColwiseParallel(),
         "layers.*.self_attn.o_proj": RowwiseParallel(output_layouts=by_tokens),
-        "layers.*.mlp": PrepareModuleInput(input_layouts=by_tokens, desired_input_layouts=Replicate()),
+        "layers.*.mlp": PrepareModuleInput(
+            input_layouts=by_tokens, desired_input_layouts=Replicate()
+        ),
         "layers.*.mlp.gate_proj": ColwiseParallel(),
         "layers.*.mlp.up_proj": ColwiseParallel(),
         "layers.*.mlp.down_proj": RowwiseParallel(output_layouts=by_tokens),
         "norm": SequenceParallel(),
         "lm_head": ColwiseParallel(),
     }
-    present = {path: style for path, style in plan.items() if getattr(model, path.split(".")[0])}
-    parallelize_module(model, ranks, present)
+    if model.config.tie_word_embeddings:
+        del plan["lm_head"]
+    parallelize_module(model, ranks, plan)
     model.loss = sliced_loss
-    # The embedding's output is still in transit, and a compiled layer would pass no gradient back to that.
-    if model.embed_tokens:
-        model.embed_tokens.register_forward_hook(lambda _module, _inputs, output: output.clone())
+    # The embedding returns an asynchronous tensor, to which a compiled layer passes no gradient.
+    model.embed_tokens.register_forward_hook(lambda _module, _inputs, output: output.clone())
 
 
 def shard(model: Llama, mesh: DeviceMesh, args: Namespace) -> None:
-    """Each rank keeps a slice of every weight. A layer is gathered whole only while it computes."""
+    """Each rank keeps a shard of every weight. A layer is all-gathered only while it computes."""
     ranks = mesh["replica", "shard"] if args.replicas > 1 else mesh["shard"]
-    precision = MixedPrecisionPolicy(param_dtype=recipe.DTYPES[args.precision], reduce_dtype=torch.float32)
+    precision = MixedPrecisionPolicy(
+        param_dtype=recipe.DTYPES[args.precision], reduce_dtype=torch.float32
+    )
     for layer in model.layers.values():
         fully_shard(layer, mesh=ranks, mp_policy=precision)
-    fully_shard(model, mesh=ranks, mp_policy=precision)  # What is left: the embedding, last norm and head.
+    # What is left: the embedding, last norm and head.
+    fully_shard(model, mesh=ranks, mp_policy=precision)
 
 
 @loss_parallel()
@@ -115,9 +137,10 @@ def train_step(
     total = torch.zeros(1, device=batch.device)
     for inputs, targets in batch.pieces:
         loss = model(inputs, targets)
-        # FSDP averages over ranks, and they hold unequal numbers of tokens. This makes it the mean over tokens.
-        (loss * (batch.shares / batch.tokens)).backward()
-        total += loss.detach() / args.tp  # Each of those ranks has the same loss.
+        # FSDP averages over ranks, whose numbers of tokens differ. This gives the mean over tokens.
+        scale = batch.data_parallel_size / batch.tokens
+        (loss * scale).backward()
+        total += loss.detach() / args.tp  # The tensor-parallel ranks all have the same loss.
     norm = norm_over_all_ranks(model.parameters())
     if args.clip:
         nn.utils.clip_grads_with_norm_(model.parameters(), args.clip, norm)
@@ -129,10 +152,12 @@ def train_step(
 
 @loss_parallel()
 @torch.no_grad()
-def evaluate(model: Llama, batches: Iterable[Batch], tp: int, stop_if_signalled: Callable[[], None]) -> float:
+def evaluate(
+    model: Llama, batches: Iterable[Batch], tp: int, stop_if_signalled: Callable[[], None]
+) -> float:
     """The sum of the held-out tokens' losses."""
     total = 0.0
-    # Every forward pass is a collective, so a rank that has run out of text gets rows that do not count.
+    # Every forward pass is a collective, so a rank without text gets rows of padding.
     for batch in batches:
         losses = torch.cat([model(inputs, targets) for inputs, targets in batch.pieces])
         dist.all_reduce(losses)
@@ -141,46 +166,55 @@ def evaluate(model: Llama, batches: Iterable[Batch], tp: int, stop_if_signalled:
     return total
 
 
-@one_line_errors
-def main(args: Namespace) -> None:
-    if args.plan is not None:
-        return print_plan(args)
-    vote, timeout = StopVote(), timedelta(seconds=args.timeout)  # From here on, a signal means save and stop.
-    device = local_device(args.device, *torchrun_layout())
-    ddp_setup(device, timeout)
-    vote.join(args.timeout)
+def layout_from_flags(world_size: int, args: Namespace) -> Layout:
+    return Layout(world_size, replicas=args.replicas, tp=args.tp, accumulate=args.accumulate)
 
-    out, source = claim_shared_directory(args), open_model(args)
-    layout = choose_layout(source.shape, dist.get_world_size(), args)
-    fit_in_memory(source.shape, layout, device, args)
-    train_data, test_data, facts = load_text(source.tokenizer, layout, device, args)
-    args.lr = args.lr or recipe.usual_rate(source.shape["hidden_size"], source.pretrained, args)
-    mesh = build_mesh(device, {"replica": args.replicas, "shard": layout.shards, "tensor": args.tp}, timeout)
 
+def set_up(args: Namespace) -> torch.device:
+    local_rank, local_world_size = torchrun_layout()
+    device = local_device(args.device, local_rank, local_world_size)
+    ddp_setup(device, timedelta(seconds=args.timeout))
+    return device
+
+
+def build(config: Config, layout: Layout, device: torch.device, args: Namespace) -> Llama:
+    """The weights have memory, but no values yet."""
+    sizes = {"replica": layout.replicas, "shard": layout.shards, "tensor": layout.tp}
+    mesh = build_mesh(device, sizes, timedelta(seconds=args.timeout))
     with torch.device("meta"):  # Shapes without memory.
-        model = Llama(Config(**source.shape), recompute=args.checkpoint_activations)
+        model = Llama(config, recompute=args.checkpoint_activations)
     if args.tp > 1:
         slice_tensors(model, mesh["tensor"])
-    for layer in model.layers.values() if args.compile else ():
-        layer.compile()
+    if args.compile:
+        for layer in model.layers.values():
+            layer.compile()
     shard(model, mesh, args)
-    weights = dict(model.to_empty(device=device).named_parameters())
-    optimizer = recipe.build_optimizer(weights.values(), args)
-    snapshots = ShardedSnapshots(out, weights, optimizer, facts | {"shape": source.shape})
-    progress = snapshots.load_newest()
-    if not progress.step:
-        fill_weights(weights, source, args.seed)
-    log = TokenLog(out, progress, layout, device)
+    model.to_empty(device=device)
+    return model
 
+
+def run_steps(
+    model: Llama,
+    optimizer: torch.optim.Optimizer,
+    train_data: Sequences,
+    test_data: Sequences,
+    progress: TokenProgress,
+    snapshots: ShardedSnapshots,
+    log: TokenLog,
+    vote: StopVote,
+    args: Namespace,
+) -> None:
     def stop_if_signalled() -> None:
-        if vote.result():
+        if vote.should_stop():
             snapshots.save(progress)
-            vote.leave(progress)
+            vote.exit(progress)
 
     vote.begin_step()
     while True:
-        if progress.owes_an_evaluation(args):  # First, so that a resume finishes one that was interrupted.
-            log.evaluation(evaluate(model, test_data.in_order(), args.tp, stop_if_signalled), test_data.tokens)
+        # First, so that a resume finishes an evaluation that was interrupted.
+        if progress.evaluation_is_due(args):
+            loss = evaluate(model, test_data.in_order(), args.tp, stop_if_signalled)
+            log.evaluation(loss, test_data.tokens)
         if progress.step >= args.steps:
             break
         batch = train_data.shuffled(progress.sequences)
@@ -192,9 +226,39 @@ def main(args: Namespace) -> None:
             snapshots.save(progress, in_background=progress.step < args.steps)
         stop_if_signalled()
 
-    with vote.at_rest(progress, save=lambda: None):  # The last step is saved already.
+
+@one_line_errors
+def main(args: Namespace) -> None:
+    if args.plan is not None:
+        print_memory_plan(layout_from_flags(args.plan, args), args)
+        return
+    vote = StopVote()  # From here on, a signal means save and stop.
+    device = set_up(args)
+    vote.join(args.timeout)
+
+    out = claim_shared_directory(args)
+    source = open_model(args)
+    layout = layout_from_flags(dist.get_world_size(), args)
+    check_layout(layout, source.shape, args)
+    fit_in_memory(source.shape, layout, device, args)
+    train_data, test_data, facts = load_text(source.tokenizer, layout, device, args)
+    if args.lr is None:
+        args.lr = recipe.usual_rate(source.shape["hidden_size"], source.pretrained, args)
+
+    model = build(Config(**source.shape), layout, device, args)
+    weights = dict(model.named_parameters())
+    optimizer = recipe.build_optimizer(weights.values(), args)
+    snapshots = ShardedSnapshots(out, weights, optimizer, facts | {"shape": source.shape})
+    progress = snapshots.load_newest()
+    if progress.step == 0:
+        fill_weights(weights, source, args.seed)
+
+    log = TokenLog(out, progress, layout, device)
+    run_steps(model, optimizer, train_data, test_data, progress, snapshots, log, vote, args)
+    with vote.interruptible(progress, save=lambda: None):  # The last step is saved already.
         export_model(weights, source, out, progress.step)
     log.finish()
+
     vote.close()
     dist.barrier()  # No rank leaves while another may still need its connections.
     dist.destroy_process_group()
@@ -203,7 +267,9 @@ def main(args: Namespace) -> None:
 def arguments() -> Parser:
     parser = Parser(__doc__)
     recipe.add_arguments(parser)
-    parser.add_argument("--replicas", type=count, default=1, help="copies of the model, each sharded")
+    parser.add_argument(
+        "--replicas", type=count, default=1, help="copies of the model, each sharded"
+    )
     parser.add_argument("--tp", type=count, default=2, help="ranks that split each layer")
     parser.may_change("replicas", "tp")
     return parser

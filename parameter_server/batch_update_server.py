@@ -12,7 +12,15 @@ import statistics
 from argparse import Namespace
 from datetime import timedelta
 
-from support import rpc_status  # noqa: F401 (first, to say what to install where PyTorch has no RPC)
+# First, so that it can say what to install where PyTorch has no RPC.
+from support.rpc import (
+    add_by_hand_arguments,
+    launch,
+    publish,
+    role_device,
+    rpc_options,
+    watching_peers,
+)
 
 # isort: split
 import torch
@@ -21,28 +29,33 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed import rpc
 
-from support import process
-from support.cli import Parser, count, whole
-from support.collectives import gather
-from support.devices import announce
-from support.errors import UsageError, one_line_errors
-from support.flat import flatten, unflatten
-from support.heartbeat import watching_peers
-from support.image_data import ImageData
-from support.images import add_image_arguments, load_data
-from support.loading import load_batch
-from support.models import build_model
-from support.printing import say
-from support.progress import Progress, seed_from
-from support.rendezvous import restart_safe_store
-from support.resuming import Snapshots, load_optimizer
-from support.rpc_job import publish, role_device, rpc_options
-from support.rpc_launch import add_by_hand_arguments, launch
-from support.run_directory import RunDirectory
-from support.scoring import as_scores, score
-from support.shuffle import require_a_full_batch, shuffled_batches
-from support.transfer import NO_PART, WHOLE
-from support.watchdog import watchdog
+from support.data import load_batch, require_a_full_batch, shuffled_batches
+from support.reporting import Progress, RunDirectory
+from support.runtime import (
+    Parser,
+    UsageError,
+    announce,
+    count,
+    flatten,
+    gather,
+    one_line_errors,
+    process,
+    restart_safe_store,
+    say,
+    seed_from,
+    unflatten,
+    watchdog,
+    whole,
+)
+from support.saving import NO_PART, WHOLE, Snapshots, load_optimizer
+from support.vision import (
+    ImageData,
+    add_image_arguments,
+    as_scores,
+    build_model,
+    load_images,
+    score,
+)
 from update_servers import AsyncServer, SyncServer, exchange
 
 SERVERS = {"sync": SyncServer, "async": AsyncServer}
@@ -58,14 +71,18 @@ def rpc_setup(device: torch.device, timeout: timedelta) -> None:
     backend = dist.get_default_backend_for_device("cpu")
     store, rank, world_size = restart_safe_store(timeout, None)
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
-    name = f"trainer{rank - 1}" if rank else "server"
-    rpc.init_rpc(name, rank=rank, world_size=world_size, rpc_backend_options=rpc_options(store, timeout))
+    name = "server" if rank == 0 else f"trainer{rank - 1}"
+    rpc.init_rpc(
+        name, rank=rank, world_size=world_size, rpc_backend_options=rpc_options(store, timeout)
+    )
 
 
 def train(model: nn.Module, data: ImageData, epoch: int, args: Namespace) -> None:
-    """Compute a gradient for each batch that the server hands out, and end with its newest weights."""
-    trainer, trainers = dist.get_rank() - 1, dist.get_world_size() - 1
-    parameters, buffers = list(model.parameters()), list(model.buffers())
+    """Compute a gradient for each batch that the server hands out."""
+    trainer = dist.get_rank() - 1
+    trainers = dist.get_world_size() - 1
+    parameters = list(model.parameters())
+    buffers = list(model.buffers())
     device = parameters[0].device
     batches = shuffled_batches(len(data.train), args.batch_size * trainers, args.seed, epoch)
 
@@ -73,8 +90,9 @@ def train(model: nn.Module, data: ImageData, epoch: int, args: Namespace) -> Non
     weights, batch = rpc.rpc_sync("server", exchange, args=(trainer, None, 0.0))
     while batch is not None:
         unflatten(weights, into=parameters + buffers)
-        step, share = divmod(batch, trainers)
-        images, labels = load_batch(data.train, batches[step, share::trainers], device, args.seed, epoch)
+        step, part = divmod(batch, trainers)
+        samples = batches[step, part::trainers]
+        images, labels = load_batch(data.train, samples, device, args.seed, epoch)
         seed_from(device, args.seed, epoch, batch)
         loss = F.cross_entropy(model(images), labels)
         gradient = flatten([*torch.autograd.grad(loss, parameters), *buffers])
@@ -83,7 +101,11 @@ def train(model: nn.Module, data: ImageData, epoch: int, args: Namespace) -> Non
 
 
 def run_trainer(
-    model: nn.Module, data: ImageData, results: RunDirectory, everyone: dist.ProcessGroup, args: Namespace
+    model: nn.Module,
+    data: ImageData,
+    results: RunDirectory,
+    everyone: dist.ProcessGroup,
+    args: Namespace,
 ) -> None:
     snapshots = Snapshots(results, data.fingerprints(args.workers, args.timeout))
     snapshots.require_one_job()
@@ -92,12 +114,15 @@ def run_trainer(
     held_out = torch.arange(len(data.test))[dist.get_rank() - 1 :: dist.get_world_size() - 1]
     weights = [*model.parameters(), *model.buffers()]
     for epoch in range(resumed.epoch, args.epochs + 1):
-        if epoch >= resumed.epoch + resumed.trained:
+        lacks_only_evaluation = epoch == resumed.epoch and resumed.trained
+        if not lacks_only_evaluation:
             dist.barrier(everyone)  # The server is ready.
-            with watchdog(args.timeout):  # The heartbeat of a trainer that loops for ever goes on.
+            # A trainer that is stuck in a loop still sends heartbeats, so its peers cannot tell.
+            with watchdog(args.timeout):
                 train(model, data, epoch, args)
             dist.barrier(everyone)
-        dist.broadcast(newest := flatten(weights), src=0, group=everyone)
+        newest = flatten(weights)
+        dist.broadcast(newest, src=0, group=everyone)
         unflatten(newest, into=weights)
         with watchdog(args.timeout):
             totals = score(model.eval(), data, held_out, args)
@@ -105,14 +130,18 @@ def run_trainer(
 
 
 def run_server(
-    model: nn.Module, data: ImageData, results: RunDirectory, everyone: dist.ProcessGroup, args: Namespace
+    model: nn.Module,
+    data: ImageData,
+    results: RunDirectory,
+    everyone: dist.ProcessGroup,
+    args: Namespace,
 ) -> None:
     server = SERVERS[args.mode](model, dist.get_world_size() - 1, len(data.train), args)
     snapshots = Snapshots(results, data.fingerprints(args.workers, args.timeout))
     snapshots.require_one_job()
-    if snapshot := snapshots.load_part(
-        WHOLE, into={"MODEL_STATE": model.state_dict()}, like=model.state_dict()
-    ):
+    weights = model.state_dict()
+    snapshot = snapshots.load_part(WHOLE, into={"MODEL_STATE": weights}, like=weights)
+    if snapshot:
         model.load_state_dict(snapshot.pop("MODEL_STATE"))
         load_optimizer(server.optimizer, snapshot.pop("OPTIMIZER_STATE"))
         server.progress = snapshots.resume(snapshot, args.epochs)
@@ -120,14 +149,18 @@ def run_server(
     publish(server)
 
     def save() -> None:
-        states = {"MODEL_STATE": model.state_dict(), "OPTIMIZER_STATE": server.optimizer.state_dict()}
-        snapshots.save(server.progress.state_dict() | states | {"STALENESS": server.staleness})
+        state = server.progress.state_dict()
+        state["MODEL_STATE"] = model.state_dict()
+        state["OPTIMIZER_STATE"] = server.optimizer.state_dict()
+        state["STALENESS"] = server.staleness
+        snapshots.save(state)
 
     while server.progress.epochs_run < args.epochs:
         if not server.progress.trained:
             server.start_epoch()
             dist.barrier(everyone)
-            dist.barrier(everyone)  # Between these two, RPC threads serve the trainers for an epoch.
+            # Between these two, RPC threads serve the trainers for an epoch.
+            dist.barrier(everyone)
             server.progress.trained = True
             save()  # So that a failed evaluation costs no training.
         dist.broadcast(flatten(server.weights), src=0, group=everyone)  # The trainers score these.
@@ -153,22 +186,29 @@ def main(args: Namespace) -> None:
         raise UsageError("one process cannot be both the server and a trainer. Start 2 or more.")
     device = role_device(args.device, ranks=range(1, world_size))
     rpc_setup(device, timedelta(seconds=args.timeout))
-    announce(gather(device, args.timeout)[1], args.batch_size * (world_size - 1 if args.mode == "sync" else 1))
+    first_trainers_device = gather(device, args.timeout)[1]
+    batches_per_update = world_size - 1 if args.mode == "sync" else 1
+    announce(first_trainers_device, args.batch_size * batches_per_update)
 
     with watching_peers(args.timeout) as everyone:
-        data = load_data(args)
+        data = load_images(args)
         require_a_full_batch(len(data.train), args.batch_size * (world_size - 1))
         results = RunDirectory(args, data.facts, writer=rank == 0, resumes=True)
         torch.manual_seed(args.seed)
         model = build_model(args, data.shape, data.classes).to(device)
-        (run_trainer if rank else run_server)(model, data, results, everyone, args)
+        if rank == 0:
+            run_server(model, data, results, everyone, args)
+        else:
+            run_trainer(model, data, results, everyone, args)
     dist.destroy_process_group()
 
 
 def arguments() -> Parser:
     parser = Parser(__doc__)
     parser.add_argument("--epochs", type=count, default=3, help="epochs to train in all")
-    parser.add_argument("--mode", choices=SERVERS, default="sync", help="average gradients, or apply each")
+    parser.add_argument(
+        "--mode", choices=SERVERS, default="sync", help="average gradients, or apply each"
+    )
     parser.add_argument(
         "--max_staleness", type=whole, default=4, help="async: most updates a gradient may miss"
     )

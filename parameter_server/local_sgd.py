@@ -1,4 +1,5 @@
-"""No server and no RPC: each trainer takes --sync_every steps alone, and then all average their weights.
+"""No server and no RPC: each trainer takes --sync_every steps alone, and then all average their
+weights.
 
     torchrun --standalone --nproc-per-node 2 local_sgd.py --sync_every 20
 
@@ -8,6 +9,7 @@ That sends a twentieth of what DDP does. With --outer_momentum, it is DiLoCo.
 from argparse import Namespace
 from collections.abc import Sequence
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,22 +17,35 @@ import torch.nn.functional as F
 from torch import nn
 from torch.optim import Optimizer
 
-from support import process
-from support.cli import Parser, count, fraction, one_line_errors, positive, torchrun_layout
-from support.collectives import gather
-from support.devices import announce, local_device
-from support.flat import unflatten
-from support.image_data import ImageData
-from support.images import add_image_arguments, load_data
-from support.loading import load_batches
-from support.models import build_model, build_optimizer, set_learning_rate
-from support.progress import Progress, seed_from
-from support.rendezvous import restart_safe_store
-from support.resuming import Snapshots, load_optimizer
-from support.run_directory import RunDirectory
-from support.scoring import as_scores, score
-from support.shuffle import shuffled_batches
-from support.step_log import StepLog
+from support import old_names
+from support.data import load_batches, shuffled_batches
+from support.reporting import Progress, RunDirectory, StepLog
+from support.runtime import (
+    Parser,
+    announce,
+    count,
+    fraction,
+    gather,
+    local_device,
+    one_line_errors,
+    positive,
+    process,
+    restart_safe_store,
+    seed_from,
+    torchrun_layout,
+    unflatten,
+)
+from support.saving import Snapshots, load_optimizer
+from support.vision import (
+    ImageData,
+    add_image_arguments,
+    as_scores,
+    build_model,
+    build_optimizer,
+    load_images,
+    score,
+    set_learning_rate,
+)
 
 
 def ddp_setup(device: torch.device, timeout: timedelta) -> None:
@@ -51,46 +66,68 @@ def ddp_setup(device: torch.device, timeout: timedelta) -> None:
 
 @torch.no_grad()
 def average(tensors: Sequence[torch.Tensor]) -> None:
-    """In one message. PyTorch's PeriodicModelAverager would undo channels_last, and skips buffers."""
-    if floats := [tensor for tensor in tensors if tensor.is_floating_point()]:
-        dist.all_reduce(flat := torch.cat([tensor.reshape(-1) for tensor in floats]))
+    """In one all-reduce. PeriodicModelAverager would undo channels_last, and skips buffers."""
+    floats = [tensor for tensor in tensors if tensor.is_floating_point()]
+    if floats:
+        flat = torch.cat([tensor.reshape(-1) for tensor in floats])
+        dist.all_reduce(flat)
         unflatten(flat / dist.get_world_size(), into=floats)
 
 
-class Meeting:
-    """Treats the way that the trainers have come since they last met as one gradient, for an outer optimizer.
+class OuterOptimizer:
+    """Steps the global weights by the pseudo-gradient: the trainers' mean change since the last.
 
-    With a rate of 1 and no momentum, its step lands on their average.
+    With a rate of 1 and no momentum, the new global weights are the average of the trainers'.
     """
 
     def __init__(self, model: nn.Module, args: Namespace) -> None:
-        self.model, self.agreed = model, [weight.detach().clone() for weight in model.parameters()]
-        momentum = args.outer_momentum
-        self.outer = torch.optim.SGD(self.agreed, args.outer_lr, momentum, nesterov=momentum > 0)
+        self.model = model
+        self.global_weights = [weight.detach().clone() for weight in model.parameters()]
+        self.optimizer = torch.optim.SGD(
+            self.global_weights,
+            lr=args.outer_lr,
+            momentum=args.outer_momentum,
+            nesterov=args.outer_momentum > 0,
+        )
 
     @torch.no_grad()
-    def hold(self) -> None:
-        weights = list(self.model.parameters())
-        ways = [agreed - weight for agreed, weight in zip(self.agreed, weights, strict=True)]
-        average([*ways, *self.model.buffers()])
-        for agreed, way in zip(self.agreed, ways, strict=True):
-            agreed.grad = way
-        self.outer.step()
-        for agreed, weight in zip(self.agreed, weights, strict=True):
-            weight.copy_(agreed)
+    def step(self) -> None:
+        pairs = list(zip(self.global_weights, self.model.parameters(), strict=True))
+        pseudo_gradients = []
+        for global_weight, local_weight in pairs:
+            global_weight.grad = global_weight - local_weight
+            pseudo_gradients.append(global_weight.grad)
+        average([*pseudo_gradients, *self.model.buffers()])
+        self.optimizer.step()
+        for global_weight, local_weight in pairs:
+            local_weight.copy_(global_weight)
 
 
-def train(
+def average_optimizer_state(model: nn.Module, optimizer: Optimizer) -> None:
+    """After this, one snapshot serves every trainer, and any number of them."""
+    moments = []
+    for weight in model.parameters():
+        for name, value in optimizer.state[weight].items():
+            if name != "step" and torch.is_tensor(value):
+                moments.append(value)
+    average(moments)
+
+
+def train_epoch(
     model: nn.Module,
     optimizer: Optimizer,
-    meeting: Meeting,
+    outer: OuterOptimizer,
     data: ImageData,
     progress: Progress,
     args: Namespace,
 ) -> None:
     """Train for one epoch. At its end, all trainers are in the same state."""
-    rank, world_size, device = dist.get_rank(), dist.get_world_size(), next(model.parameters()).device
-    batches = shuffled_batches(len(data.train), args.batch_size * world_size, args.seed, progress.epoch)
+    rank = dist.get_rank()
+    world_size = dist.get_world_size()
+    device = next(model.parameters()).device
+    batches = shuffled_batches(
+        len(data.train), args.batch_size * world_size, args.seed, progress.epoch
+    )
     loader = load_batches(data.train, batches[:, rank::world_size], device, args, progress.epoch)
     log = StepLog(progress, len(batches), args.epochs, args)
 
@@ -103,12 +140,10 @@ def train(
         loss.backward()  # The model is not wrapped in DDP, so nothing is sent.
         optimizer.step()
         if step % args.sync_every == 0 or step == len(batches):
-            meeting.hold()
+            outer.step()
         progress.advance(batches.shape[1])
         log.add(loss.detach() * len(labels), optimizer, len(labels))
-    # Then one snapshot serves every trainer, and any number of them.
-    states = (optimizer.state[weight].items() for weight in model.parameters())
-    average([value for state in states for name, value in state if name != "step" and torch.is_tensor(value)])
+    average_optimizer_state(model, optimizer)
     progress.add_loss(sum(gather(log.take_loss(), args.timeout)))
     progress.trained = True
 
@@ -116,42 +151,56 @@ def train(
 def evaluate(model: nn.Module, data: ImageData, args: Namespace) -> dict[str, float]:
     """Score every held-out sample once."""
     samples = torch.arange(len(data.test))[dist.get_rank() :: dist.get_world_size()]
-    return as_scores(torch.stack(gather(score(model.eval(), data, samples, args), args.timeout)).sum(0))
+    model.eval()
+    totals = score(model, data, samples, args)
+    shards = gather(totals, args.timeout)
+    return as_scores(torch.stack(shards).sum(0))
 
 
 @one_line_errors
 def main(args: Namespace) -> None:
-    device = local_device(args.device, *torchrun_layout())
+    local_rank, local_world_size = torchrun_layout()
+    device = local_device(args.device, local_rank, local_world_size)
     ddp_setup(device, timedelta(seconds=args.timeout))
     announce(device, args.batch_size * dist.get_world_size())
 
-    data = load_data(args)
+    data = load_images(args)
     out = RunDirectory(args, data.facts, writer=dist.get_rank() == 0, resumes=True)
     snapshots = Snapshots(out, data.fingerprints(args.workers, args.timeout))
     snapshots.require_one_job()
     torch.manual_seed(args.seed)
     model = build_model(args, data.shape, data.classes).to(device)
-    for tensor in model.state_dict().values():  # DDP would do this. Machines may draw other numbers.
-        dist.broadcast(first := tensor.contiguous(), src=0)
+    # DDP would do this. Machines may draw other numbers.
+    for tensor in model.state_dict().values():
+        first = tensor.contiguous()
+        dist.broadcast(first, src=0)
         tensor.copy_(first)
-    optimizer, progress = build_optimizer(args, model.parameters()), Progress()
+    optimizer = build_optimizer(args, model.parameters())
+    progress = Progress()
     if snapshot := snapshots.load_newest(into=model.state_dict()):
         model.load_state_dict(snapshot.pop("MODEL_STATE"))
         load_optimizer(optimizer, snapshot.pop("OPTIMIZER_STATE"))
         progress = snapshots.resume(snapshot, args.epochs)
-    meeting = Meeting(model, args)
+    outer = OuterOptimizer(model, args)
     if snapshot and "OUTER_STATE" in snapshot:
-        meeting.outer.load_state_dict(meeting.outer.state_dict() | {"state": snapshot["OUTER_STATE"]})
+        # Only the momentum: --outer_lr and --outer_momentum may have changed.
+        outer_state = outer.optimizer.state_dict()
+        outer_state["state"] = snapshot["OUTER_STATE"]
+        outer.optimizer.load_state_dict(outer_state)
 
     def save() -> None:
-        states = {"MODEL_STATE": model.state_dict(), "OPTIMIZER_STATE": optimizer.state_dict()}
-        snapshots.save(progress.state_dict() | states | {"OUTER_STATE": meeting.outer.state_dict()["state"]})
+        state = progress.state_dict()
+        state["MODEL_STATE"] = model.state_dict()
+        state["OPTIMIZER_STATE"] = optimizer.state_dict()
+        state["OUTER_STATE"] = outer.optimizer.state_dict()["state"]
+        snapshots.save(state)
 
     while progress.epochs_run < args.epochs:
         if not progress.trained:
-            train(model, optimizer, meeting, data, progress, args)
+            train_epoch(model, optimizer, outer, data, progress, args)
             save()  # So that a failed evaluation costs no training.
-            dist.barrier()  # Or an error on another rank could end the job in the middle of this save.
+            # Or an error on another rank could end the job in the middle of this save.
+            dist.barrier()
         progress.finish_epoch(**evaluate(model, data, args))
         out.log_epoch(progress)
         save()
@@ -165,7 +214,9 @@ def arguments() -> Parser:
     parser = Parser(__doc__)
     parser.add_argument("--epochs", type=count, default=3, help="epochs to train in all")
     parser.add_argument("--sync_every", type=count, default=20, help="steps between averages")
-    parser.add_argument("--outer_lr", type=positive, default=1.0, help="share of the way to the average to go")
+    parser.add_argument(
+        "--outer_lr", type=positive, default=1.0, help="learning rate of the outer step"
+    )
     parser.add_argument(
         "--outer_momentum", type=fraction, default=0.0, help="Nesterov momentum of the outer step"
     )
@@ -174,6 +225,10 @@ def arguments() -> Parser:
     parser.add_resuming()
     parser.may_change("epochs", "sync_every", "outer_lr", "outer_momentum")
     return parser
+
+
+def __getattr__(name: str) -> Any:
+    return old_names.of_local_sgd(globals(), name)
 
 
 if __name__ == "__main__":

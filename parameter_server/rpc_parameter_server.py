@@ -14,7 +14,17 @@ import threading
 from argparse import Namespace
 from datetime import timedelta
 
-from support import rpc_status  # noqa: F401 (first, to say what to install where PyTorch has no RPC)
+# First, so that it can say what to install where PyTorch has no RPC.
+from support.rpc import (
+    add_by_hand_arguments,
+    launch,
+    publish,
+    published,
+    rpc_options,
+    server_devices,
+    spread,
+    watching_peers,
+)
 
 # isort: split
 import torch
@@ -24,27 +34,30 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed import rpc
 
-from support import process
-from support.cli import Parser, count
-from support.devices import CPU, announce
-from support.errors import UsageError, one_line_errors
-from support.heartbeat import watching_peers
-from support.image_data import ImageData
-from support.images import add_image_arguments, load_data
-from support.loading import load_batches
-from support.models import build_model, build_optimizer, set_learning_rate
-from support.placement import server_devices, spread
-from support.progress import Progress
-from support.rendezvous import restart_safe_store
-from support.resuming import Snapshots, load_optimizer
-from support.rpc_job import publish, published, rpc_options
-from support.rpc_launch import add_by_hand_arguments, launch
-from support.run_directory import RunDirectory
-from support.scoring import as_scores, score
-from support.shuffle import require_a_full_batch, shuffled_batches
-from support.step_log import StepLog
-from support.transfer import NO_PART, WHOLE
-from support.watchdog import watchdog
+from support.data import load_batches, require_a_full_batch, shuffled_batches
+from support.reporting import Progress, RunDirectory, StepLog
+from support.runtime import (
+    CPU,
+    Parser,
+    UsageError,
+    announce,
+    count,
+    one_line_errors,
+    process,
+    restart_safe_store,
+    watchdog,
+)
+from support.saving import NO_PART, WHOLE, Snapshots, load_optimizer
+from support.vision import (
+    ImageData,
+    add_image_arguments,
+    as_scores,
+    build_model,
+    build_optimizer,
+    load_images,
+    score,
+    set_learning_rate,
+)
 
 
 def rpc_setup(device: torch.device, timeout: timedelta) -> None:
@@ -57,19 +70,25 @@ def rpc_setup(device: torch.device, timeout: timedelta) -> None:
     backend = dist.get_default_backend_for_device("cpu")
     store, rank, world_size = restart_safe_store(timeout, None)
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
-    name = f"trainer{rank - 1}" if rank else "server"
-    rpc.init_rpc(name, rank=rank, world_size=world_size, rpc_backend_options=rpc_options(store, timeout))
+    name = "server" if rank == 0 else f"trainer{rank - 1}"
+    rpc.init_rpc(
+        name, rank=rank, world_size=world_size, rpc_backend_options=rpc_options(store, timeout)
+    )
 
 
 class ParameterServer:
     """Trainers call `forward` and `update` at the same time, each on an RPC thread of its own."""
 
     def __init__(self, model: nn.Module, trainers: int, samples: int, args: Namespace) -> None:
-        # A backward pass needs the weights that its forward pass used, and another trainer's update may
-        # fall between the two. So each trainer works on a copy, and the model itself only ever evaluates.
+        # A backward pass needs the weights that its forward pass used, and another trainer's update
+        # may fall between the two. So each trainer works on a copy, and the model itself only ever
+        # evaluates.
         self.copies = [copy.deepcopy(model).train() for _ in range(trainers)]
-        self.model, self.optimizer = model.eval(), build_optimizer(args, model.parameters())
-        self.progress, self.samples, self.args = Progress(), samples, args
+        self.model = model.eval()
+        self.optimizer = build_optimizer(args, model.parameters())
+        self.progress = Progress()
+        self.samples = samples
+        self.args = args
         self.lock = threading.Lock()  # Held to read or change the weights, never for a whole step.
 
     def start_epoch(self) -> None:
@@ -84,7 +103,8 @@ class ParameterServer:
         return own(images.to(next(own.parameters()).device)).cpu()
 
     def update(self, trainer: int, context: int, loss: float) -> None:
-        own, gradients = self.copies[trainer], dist_autograd.get_gradients(context)
+        own = self.copies[trainer]
+        gradients = dist_autograd.get_gradients(context)
         with self.lock:
             for parameter, twin in zip(self.model.parameters(), own.parameters(), strict=True):
                 parameter.grad = gradients.get(twin)
@@ -100,23 +120,30 @@ class ParameterServer:
 
 def train(server: rpc.RRef, data: ImageData, epoch: int, args: Namespace) -> None:
     """Train on this trainer's share of one epoch, without waiting for the other trainers."""
-    trainer, trainers = dist.get_rank() - 1, dist.get_world_size() - 1
+    trainer = dist.get_rank() - 1
+    trainers = dist.get_world_size() - 1
     batches = shuffled_batches(len(data.train), args.batch_size * trainers, args.seed, epoch)
     for images, labels in load_batches(data.train, batches[:, trainer::trainers], CPU, args, epoch):
         with dist_autograd.context() as context:
             loss = F.cross_entropy(server.rpc_sync().forward(trainer, images), labels)
-            dist_autograd.backward(context, [loss])  # Carries on in the server, where the gradients stay.
+            # Carries on in the server, where the gradients stay.
+            dist_autograd.backward(context, [loss])
             server.rpc_sync().update(trainer, context, loss.item())
 
 
-def run_trainer(data: ImageData, results: RunDirectory, everyone: dist.ProcessGroup, args: Namespace) -> None:
+def run_trainer(
+    data: ImageData, results: RunDirectory, everyone: dist.ProcessGroup, args: Namespace
+) -> None:
     snapshots = Snapshots(results, data.fingerprints(args.workers, args.timeout))
     snapshots.require_one_job()
     snapshot = snapshots.load_part(NO_PART, into={})
     resumed = snapshots.resume(snapshot, args.epochs) if snapshot else Progress()
-    for epoch in range(resumed.epoch + resumed.trained, args.epochs + 1):
+    # If the snapshot's epoch lacks only its evaluation, the server does that alone.
+    first_epoch = resumed.epoch + 1 if resumed.trained else resumed.epoch
+    for epoch in range(first_epoch, args.epochs + 1):
         dist.barrier(everyone)  # The server is ready.
-        with watchdog(args.timeout):  # The heartbeat of a trainer that loops for ever goes on.
+        # A trainer that is stuck in a loop still sends heartbeats, so its peers cannot tell.
+        with watchdog(args.timeout):
             train(rpc.remote("server", published), data, epoch, args)
         dist.barrier(everyone)
 
@@ -133,23 +160,26 @@ def run_server(
     server = ParameterServer(model, dist.get_world_size() - 1, len(data.train), args)
     snapshots = Snapshots(results, data.fingerprints(args.workers, args.timeout))
     snapshots.require_one_job()
-    if snapshot := snapshots.load_part(
-        WHOLE, into={"MODEL_STATE": model.state_dict()}, like=model.state_dict()
-    ):
+    weights = model.state_dict()
+    snapshot = snapshots.load_part(WHOLE, into={"MODEL_STATE": weights}, like=weights)
+    if snapshot:
         model.load_state_dict(snapshot.pop("MODEL_STATE"))
         load_optimizer(server.optimizer, snapshot.pop("OPTIMIZER_STATE"))
         server.progress = snapshots.resume(snapshot, args.epochs)
     publish(server)
 
     def save() -> None:
-        states = {"MODEL_STATE": model.state_dict(), "OPTIMIZER_STATE": server.optimizer.state_dict()}
-        snapshots.save(server.progress.state_dict() | states)
+        state = server.progress.state_dict()
+        state["MODEL_STATE"] = model.state_dict()
+        state["OPTIMIZER_STATE"] = server.optimizer.state_dict()
+        snapshots.save(state)
 
     while server.progress.epochs_run < args.epochs:
         if not server.progress.trained:
             server.start_epoch()
             dist.barrier(everyone)
-            dist.barrier(everyone)  # Between these two, RPC threads serve the trainers for an epoch.
+            # Between these two, RPC threads serve the trainers for an epoch.
+            dist.barrier(everyone)
             server.progress.trained = True
             save()  # So that a failed evaluation costs no training.
         with watchdog(args.timeout):
@@ -170,7 +200,7 @@ def main(args: Namespace) -> None:
     announce(" and ".join(map(str, devices)), args.batch_size)
 
     with watching_peers(args.timeout) as everyone:
-        data = load_data(args)
+        data = load_images(args)
         require_a_full_batch(len(data.train), args.batch_size * (world_size - 1))
         results = RunDirectory(args, data.facts, writer=rank == 0, resumes=True)
         if rank == 0:
@@ -184,7 +214,10 @@ def arguments() -> Parser:
     parser = Parser(__doc__)
     parser.add_argument("--epochs", type=count, default=3, help="epochs to train in all")
     parser.add_argument(
-        "--num_gpus", type=int, choices=[0, 1, 2], help="accelerators for the model (default: 1, if any)"
+        "--num_gpus",
+        type=int,
+        choices=[0, 1, 2],
+        help="accelerators for the model (default: 1, if any)",
     )
     add_image_arguments(parser)
     add_by_hand_arguments(parser)

@@ -3,14 +3,23 @@
     python sparse_rpc_benchmark.py
     torchrun --standalone --nproc-per-node 3 sparse_rpc_benchmark.py --table_rows 1000000
 
-The first --servers ranks are the servers. The others run each --trainer, in turns, on the same batches.
+The first --servers ranks are the servers. The others run each --trainer, in turns, on the same
+batches.
 """
 
 from argparse import Namespace
 from datetime import timedelta
 from pathlib import Path
 
-from support import rpc_status  # noqa: F401 (first, to say what to install where PyTorch has no RPC)
+# First, so that it can say what to install where PyTorch has no RPC.
+from support.rpc import (
+    add_by_hand_arguments,
+    launch,
+    publish,
+    role_device,
+    rpc_options,
+    watching_peers,
+)
 
 # isort: split
 import torch
@@ -23,17 +32,23 @@ from sparse_rpc.report import Findings, findings, report, require_own_report
 from sparse_rpc.servers import SERVERS
 from sparse_rpc.trainers import TRAINERS
 from sparse_rpc.workload import make_batch
-from support import process
-from support.cli import Parser, count, non_negative, positive, whole
-from support.collectives import gather, require_same
-from support.errors import UsageError, one_line_errors
-from support.heartbeat import watching_peers
-from support.limits import require_memory
-from support.rendezvous import restart_safe_store
-from support.rpc_job import publish, role_device, rpc_options
-from support.rpc_launch import add_by_hand_arguments, launch
-from support.run_directory import RunDirectory
-from support.watchdog import feed_watchdog, watchdog
+from support.reporting import RunDirectory
+from support.runtime import (
+    Parser,
+    UsageError,
+    count,
+    feed_watchdog,
+    gather,
+    non_negative,
+    one_line_errors,
+    positive,
+    process,
+    require_memory,
+    require_same,
+    restart_safe_store,
+    watchdog,
+    whole,
+)
 
 STEPS_A_TURN = 10
 LOCAL_SETTINGS = ("out", "device", "rank", "world_size", "master_addr", "master_port", "timeout")
@@ -47,7 +62,8 @@ def rpc_setup(name: str, device: torch.device, timeout: timedelta, args: Namespa
         torch.accelerator.set_device_index(device.index)
     # Servers may have no accelerator, so the group of everyone is a CPU group.
     backend = dist.get_default_backend_for_device("cpu")
-    store, rank, world_size = restart_safe_store(timeout, device.type if name.startswith("trainer") else None)
+    trainer_device = device.type if name.startswith("trainer") else None
+    store, rank, world_size = restart_safe_store(timeout, trainer_device)
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
     maps = device_maps(store, rank, args.servers, device) if args.device_rpc else None
     options = rpc_options(store, timeout, device_maps=maps)
@@ -58,19 +74,24 @@ def run_trainer(group: dist.ProcessGroup, device: torch.device, args: Namespace)
     backend = dist.get_backend(group)
     names = args.trainer or [name for name in TRAINERS if name != "ddp_sparse" or backend == "gloo"]
     if "ddp_sparse" in names and backend != "gloo":
-        raise UsageError(f"{backend} cannot all-reduce sparse gradients. Leave out --trainer ddp_sparse.")
+        raise UsageError(
+            f"{backend} cannot all-reduce sparse gradients. Leave out --trainer ddp_sparse."
+        )
     if group.rank() == 0:
         print(
-            f"device {device} | backend {backend} | {group.size()} trainers | {args.servers} servers",
+            f"device {device} | backend {backend} | {group.size()} trainers | {args.servers} "
+            "servers",
             flush=True,
         )
 
     trainers = {name: TRAINERS[name](group, device, args) for name in names}
     steps = range(args.warm_up + args.steps)
-    # In turns, so that a change in the machine's speed falls on all alike.
+    # In turns, so that a change in the machine's speed affects all alike.
     with watchdog(args.timeout):
         for start in steps[::STEPS_A_TURN]:
-            batches = [make_batch(args, group.rank(), step) for step in steps[start : start + STEPS_A_TURN]]
+            batches = [
+                make_batch(args, group.rank(), step) for step in steps[start : start + STEPS_A_TURN]
+            ]
             for trainer in trainers.values():
                 for batch in batches:
                     trainer.train_step(batch)
@@ -83,20 +104,29 @@ def main(args: Namespace) -> None:
     numbers = args.tables * (
         (args.table_rows + args.hidden_size) * args.embedding_dim + args.batch_size * args.ids
     )
-    require_memory(8 * numbers, "each trainer", "Lower --table_rows, --batch_size or the other sizes.")
+    require_memory(
+        8 * numbers, "each trainer", "Lower --table_rows, --batch_size or the other sizes."
+    )
     rank, world_size = launch(args, args.world_size)
-    trainer_ranks, timeout = range(args.servers, world_size), timedelta(seconds=args.timeout)
+    trainer_ranks = range(args.servers, world_size)
+    timeout = timedelta(seconds=args.timeout)
     if not trainer_ranks:
-        raise UsageError(f"{world_size} processes leave no trainer beside {args.servers} servers. Start more.")
-    is_server, device = rank < args.servers, role_device(args.device, trainer_ranks)
+        raise UsageError(
+            f"{world_size} processes leave no trainer beside {args.servers} servers. Start more."
+        )
+    is_server = rank < args.servers
+    device = role_device(args.device, trainer_ranks)
     if args.device_rpc:
-        # Naming the type turns too few devices into an error, where `auto` would fall back to the CPU.
+        # Naming the type turns too few devices into an error, where `auto` would fall back to the
+        # CPU.
         shared = server_device(args.device)
         device = shared if is_server else role_device(shared.type, trainer_ranks)
-    rpc_setup(f"server{rank}" if is_server else f"trainer{rank - args.servers}", device, timeout, args)
-    # Every rank must call new_group, members or not. Unless it is told, NCCL takes the local rank for the
-    # device, and here the servers come first.
-    backend, bound = dist.get_default_backend_for_device(device), None if device.type == "cpu" else device
+    name = f"server{rank}" if is_server else f"trainer{rank - args.servers}"
+    rpc_setup(name, device, timeout, args)
+    # Every rank must call new_group, members or not. Unless it is told, NCCL takes the local rank
+    # for the device, and here the servers come first.
+    backend = dist.get_default_backend_for_device(device)
+    bound = None if device.type == "cpu" else device
     group = dist.new_group(list(trainer_ranks), timeout, backend, device_id=bound)
 
     with watching_peers(args.timeout) as everyone:
@@ -106,8 +136,11 @@ def main(args: Namespace) -> None:
         metrics = Metrics(args.warm_up)
         if is_server:
             publish(SERVERS[args.server](len(trainer_ranks), device, metrics))
-        require_same({k: v for k, v in results.settings.items() if k not in LOCAL_SETTINGS}, args.timeout)
-        found = run_trainer(group, device, args) if isinstance(group, dist.ProcessGroup) else metrics
+        shared_settings = {k: v for k, v in results.settings.items() if k not in LOCAL_SETTINGS}
+        require_same(shared_settings, args.timeout)
+        found = (
+            run_trainer(group, device, args) if isinstance(group, dist.ProcessGroup) else metrics
+        )
         dist.barrier(everyone)  # Until the trainers get here, the servers' RPC threads answer them.
         everything = gather(found, args.timeout)
         if rank == 0:
@@ -118,11 +151,18 @@ def main(args: Namespace) -> None:
 def arguments() -> Parser:
     parser = Parser(__doc__)
     parser.add_argument(
-        "--trainer", nargs="+", choices=TRAINERS, help="kinds to run (default: all that the backend can)"
+        "--trainer",
+        nargs="+",
+        choices=TRAINERS,
+        help="kinds to run (default: all that the backend can)",
     )
-    parser.add_argument("--server", choices=SERVERS, default="average", help="how gradients are combined")
+    parser.add_argument(
+        "--server", choices=SERVERS, default="average", help="how gradients are combined"
+    )
     parser.add_argument("--servers", type=count, default=1, help="processes that share the rows")
-    parser.add_argument("--device_rpc", action="store_true", help="send CUDA tensors through RPC as they are")
+    parser.add_argument(
+        "--device_rpc", action="store_true", help="send CUDA tensors through RPC as they are"
+    )
     parser.add_argument("--steps", type=count, default=100, help="steps to measure")
     parser.add_argument("--warm_up", type=whole, default=10, help="steps to run before measuring")
     parser.add_argument("--tables", type=count, default=1, help="embedding tables")
@@ -131,7 +171,9 @@ def arguments() -> Parser:
     parser.add_argument("--hidden_size", type=count, default=64, help="width of the dense layers")
     parser.add_argument("--batch_size", type=count, default=256, help="samples for each trainer")
     parser.add_argument("--ids", type=count, default=20, help="ids in a sample, for each table")
-    parser.add_argument("--skew", type=non_negative, default=1.1, help="Zipf exponent of the ids; 0 is uniform")
+    parser.add_argument(
+        "--skew", type=non_negative, default=1.1, help="Zipf exponent of the ids; 0 is uniform"
+    )
     parser.add_argument("--lr", type=positive, default=0.5, help="learning rate of SGD")
     parser.add_argument("--seed", type=whole, default=0, help="fixes weights and batches")
     parser.add_argument(

@@ -1,4 +1,7 @@
-"""The two servers of batch_update_server.py. They differ in when they update, and who then gets a batch."""
+"""The two servers of batch_update_server.py.
+
+They differ in when they update, and who then gets a batch.
+"""
 
 from __future__ import annotations
 
@@ -10,16 +13,15 @@ from torch import nn
 from torch.distributed.rpc.functions import async_execution
 from torch.futures import Future
 
-from support.flat import flatten, unflatten
-from support.models import build_optimizer, set_learning_rate
-from support.progress import Progress
-from support.rpc_job import published
-from support.step_log import StepLog
+from support.reporting import Progress, StepLog
+from support.rpc import published
+from support.runtime import flatten, unflatten
+from support.vision import build_optimizer, set_learning_rate
 
 
 @async_execution
 def exchange(trainer: int, gradient: torch.Tensor | None, loss: float) -> Future:
-    """What trainers call. It is no method of an RRef, whose reference count would cost messages too."""
+    """What trainers call. As a method of an RRef, it would cost messages for reference counts."""
     return published().exchange(trainer, gradient, loss)
 
 
@@ -32,7 +34,10 @@ class UpdateServer:
         self.gradients = [torch.zeros_like(parameter) for parameter in model.parameters()]
         for parameter, gradient in zip(model.parameters(), self.gradients, strict=True):
             parameter.grad = gradient
-        self.trainers, self.samples, self.args, self.progress = trainers, samples, args, Progress()
+        self.trainers = trainers
+        self.samples = samples
+        self.args = args
+        self.progress = Progress()
         self.batches = samples // (args.batch_size * trainers) * trainers
         self.lock = threading.Lock()
         self.waiting: dict[int, Future] = {}
@@ -59,11 +64,14 @@ class UpdateServer:
         raise NotImplementedError
 
     def update(self, gradient: torch.Tensor, loss: float, batches: int) -> None:
-        # Buffers, such as batch-norm statistics, travel behind the gradients and are taken as they are.
+        # Buffers, such as batch-norm statistics, travel behind the gradients and are taken as they
+        # are.
         unflatten(gradient, into=self.gradients + self.weights[len(self.gradients) :])
         epochs_done = self.progress.epochs_run + self.progress.samples / self.samples
         set_learning_rate(self.optimizer, self.args, epochs_done / self.args.epochs)
-        self.log = self.log or StepLog(self.progress, self.batches // batches, self.args.epochs, self.args)
+        self.log = self.log or StepLog(
+            self.progress, self.batches // batches, self.args.epochs, self.args
+        )
         self.optimizer.step()
         self.progress.advance(batches * self.args.batch_size)
         self.progress.add_loss(loss * batches * self.args.batch_size)
@@ -72,13 +80,18 @@ class UpdateServer:
     def answer(self, trainers: list[int]) -> None:
         weights = flatten(self.weights)
         for trainer in trainers:
-            batch = self.handed_out if self.handed_out < self.batches else None
-            self.handed_out += batch is not None
+            batch = None
+            if self.handed_out < self.batches:
+                batch = self.handed_out
+                self.handed_out += 1
             self.waiting.pop(trainer).set_result((weights, batch))
 
 
 class SyncServer(UpdateServer):
-    """Waits for one gradient from each trainer, and applies their mean. This is what DDP computes."""
+    """Waits for one gradient from each trainer, and applies their mean.
+
+    This is what DDP computes.
+    """
 
     def start_epoch(self) -> None:
         super().start_epoch()
@@ -91,21 +104,27 @@ class SyncServer(UpdateServer):
             return
         if self.received:
             # In the trainers' order, not the order of arrival, so that runs repeat exactly.
-            (total, *others), losses = zip(*(self.received.pop(t) for t in range(self.trainers)), strict=True)
-            for other in others:
-                total += other
-            self.update(total.div_(self.trainers), sum(losses) / self.trainers, batches=self.trainers)
+            total, loss_sum = self.received.pop(0)
+            for other in range(1, self.trainers):
+                their_gradient, their_loss = self.received.pop(other)
+                total += their_gradient
+                loss_sum += their_loss
+            self.update(total.div_(self.trainers), loss_sum / self.trainers, batches=self.trainers)
             self.staleness.append(0)
         self.answer(sorted(self.waiting))
 
 
 class AsyncServer(UpdateServer):
-    """Applies each gradient as it comes. Its staleness is the updates made since its weights were sent."""
+    """Applies each gradient as it comes.
+
+    Its staleness is the updates made since its weights were sent.
+    """
 
     def start_epoch(self) -> None:
         super().start_epoch()
         self.applied = 0
-        self.computing: dict[int, int] = {}  # For each busy trainer, `applied` when it got its weights.
+        # For each busy trainer, `applied` when it got its weights.
+        self.computing: dict[int, int] = {}
 
     def receive(self, trainer: int, gradient: torch.Tensor | None, loss: float) -> None:
         if gradient is not None:
@@ -113,9 +132,10 @@ class AsyncServer(UpdateServer):
             self.update(gradient, loss, batches=1)
             self.applied += 1
         while self.waiting and self.handed_out < self.batches:
-            # At worst, the oldest gradient comes after all the others. Holding back a batch that would
-            # make it too stale keeps the bound without throwing any work away.
-            if self.handed_out - min(self.computing.values(), default=self.applied) > self.args.max_staleness:
+            # At worst, the oldest gradient comes after all the others. Holding back a batch that
+            # would make it too stale keeps the bound without throwing any work away.
+            oldest = min(self.computing.values(), default=self.applied)
+            if self.handed_out - oldest > self.args.max_staleness:
                 break
             longest_waiting = next(iter(self.waiting))
             self.computing[longest_waiting] = self.applied

@@ -15,15 +15,24 @@ from typing import Any
 
 import torch
 
-from support.errors import UsageError
-from support.finished_run import earlier_facts
-from support.text_files import read_text
+from support.reporting import earlier_facts
+from support.runtime import UsageError, read_text
 
 END_OF_LINE, UNKNOWN = "<eos>", "<unk>"  # Always words 0 and 1.
 PADDING = -100  # The target that cross_entropy ignores.
 FEWEST_WORDS = 100
 # Scripts that put no spaces between words are taken a character at a time.
-UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "HALFWIDTH KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
+UNSPACED = (
+    "CJK",
+    "HIRAGANA",
+    "KATAKANA",
+    "HALFWIDTH KATAKANA",
+    "THAI",
+    "LAO",
+    "KHMER",
+    "MYANMAR",
+    "TIBETAN",
+)
 
 
 def already_split(text: str) -> bool:
@@ -34,7 +43,10 @@ def already_split(text: str) -> bool:
 
 @functools.lru_cache(maxsize=1 << 16)
 def separate(chunk: str) -> tuple[str, ...]:
-    """Part words from punctuation. A regular expression's \\w would cut Hindi or Arabic words at each vowel."""
+    """Part words from punctuation.
+
+    A regular expression's \\w would cut Hindi or Arabic words at each vowel.
+    """
     if chunk in (END_OF_LINE, UNKNOWN):
         return (chunk,)
     words: list[str] = []
@@ -53,7 +65,9 @@ def separate(chunk: str) -> tuple[str, ...]:
 
 def split_words(line: str, tokenize: str) -> list[str]:
     return (
-        line.split() if tokenize == "spaces" else [word for chunk in line.split() for word in separate(chunk)]
+        line.split()
+        if tokenize == "spaces"
+        else [word for chunk in line.split() for word in separate(chunk)]
     )
 
 
@@ -65,7 +79,9 @@ def join_words(words: list[str]) -> str:
         return wide or unicodedata.name(character, "").startswith(UNSPACED)
 
     pairs = itertools.pairwise(words)
-    return "".join(words[:1] + [b if unspaced(a[-1]) and unspaced(b[0]) else f" {b}" for a, b in pairs])
+    return "".join(
+        words[:1] + [b if unspaced(a[-1]) and unspaced(b[0]) else f" {b}" for a, b in pairs]
+    )
 
 
 def number_words(text: str, tokenize: str, numbers: dict[str, int]) -> torch.Tensor:
@@ -74,7 +90,9 @@ def number_words(text: str, tokenize: str, numbers: dict[str, int]) -> torch.Ten
     for line in re.finditer(".+", text):
         if words := split_words(line[0], tokenize):
             tokens.extend(numbers.setdefault(word, len(numbers)) for word in (*words, END_OF_LINE))
-    return torch.frombuffer(tokens, dtype=torch.int32) if tokens else torch.zeros(0, dtype=torch.int32)
+    return (
+        torch.frombuffer(tokens, dtype=torch.int32) if tokens else torch.zeros(0, dtype=torch.int32)
+    )
 
 
 @dataclass
@@ -86,10 +104,17 @@ class Corpus:
 
     @property
     def facts(self) -> dict[str, Any]:
-        checksum = zlib.crc32(self.train.numpy().data, zlib.crc32(" ".join(self.vocabulary).encode()))
+        checksum = zlib.crc32(
+            self.train.numpy().data, zlib.crc32(" ".join(self.vocabulary).encode())
+        )
         summary = f"{len(self.train)} tokens of {len(self.vocabulary)} words, crc {checksum:08x}"
         held_out = [len(self.test), zlib.crc32(self.test.numpy().data)]
-        return {"data": summary, "held_out": held_out, "tokenize": self.tokenize, "vocabulary": self.vocabulary}
+        return {
+            "data": summary,
+            "held_out": held_out,
+            "tokenize": self.tokenize,
+            "vocabulary": self.vocabulary,
+        }
 
     def unigram_perplexity(self) -> float:
         """What word frequencies alone achieve on the held-out text: the score to beat."""
@@ -101,24 +126,32 @@ def load_corpus(args: Namespace) -> Corpus:
     def require(tokens: torch.Tensor, fewest: int, path: Path) -> torch.Tensor:
         if len(tokens) < fewest:
             raise UsageError(
-                f"{path} has {len(tokens)} tokens, and at least {fewest} are needed. Give more text."
+                f"{path} has {len(tokens)} tokens, and at least {fewest} are needed. Give more "
+                "text."
             )
         return tokens
 
-    text, numbers = read_text(args.data, args.encoding), {END_OF_LINE: 0, UNKNOWN: 1}
-    tokenize = args.tokenize if args.tokenize != "auto" else "spaces" if already_split(text) else "words"
+    text = read_text(args.data, args.encoding)
+    numbers = {END_OF_LINE: 0, UNKNOWN: 1}
+    tokenize = (
+        args.tokenize if args.tokenize != "auto" else "spaces" if already_split(text) else "words"
+    )
     train = require(number_words(text, tokenize, numbers), FEWEST_WORDS, args.data)
     if args.test_data:
         test = require(
-            number_words(read_text(args.test_data, args.encoding), tokenize, numbers), 1, args.test_data
+            number_words(read_text(args.test_data, args.encoding), tokenize, numbers),
+            1,
+            args.test_data,
         )
     else:  # A tenth of the text, in ten unbroken pieces.
-        pieces, held_out = train.tensor_split(100), random.Random(args.seed).sample(range(100), 10)
+        pieces = train.tensor_split(100)
+        held_out = random.Random(args.seed).sample(range(100), 10)
         test = torch.cat([piece for i, piece in enumerate(pieces) if i in held_out])
         train = torch.cat([piece for i, piece in enumerate(pieces) if i not in held_out])
     if len(train) < args.batch_size:
         raise UsageError(
-            f"--batch_size {args.batch_size} is more than the {len(train)} training tokens. Lower it."
+            f"--batch_size {args.batch_size} is more than the {len(train)} training tokens. Lower "
+            "it."
         )
 
     counts = torch.bincount(train, minlength=len(numbers)).tolist()
@@ -127,24 +160,34 @@ def load_corpus(args: Namespace) -> Corpus:
         # With every word known, the model would never learn how likely an unknown one is.
         kept = [n for n in kept if counts[n] > 1]
     if not kept:
-        raise UsageError(f"no word occurs twice in {args.data}. Give more text, or another --tokenize.")
+        raise UsageError(
+            f"no word occurs twice in {args.data}. Give more text, or another --tokenize."
+        )
     kept = [0, 1, *kept[: args.vocab_size - 2]]
-    if earlier := earlier_facts(args).get("vocabulary"):  # The weights know those words, by those numbers.
+    # The weights know those words, by those numbers.
+    if earlier := earlier_facts(args).get("vocabulary"):
         kept = [numbers.setdefault(word, len(numbers)) for word in earlier]
-    renumber, words = torch.ones(len(numbers), dtype=torch.int32), list(numbers)
+    renumber = torch.ones(len(numbers), dtype=torch.int32)
+    words = list(numbers)
     renumber[kept] = torch.arange(len(kept), dtype=torch.int32)
     return Corpus(renumber[train], renumber[test], [words[n] for n in kept], tokenize)
 
 
-def windows(tokens: torch.Tensor, streams: int, length: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    """Cut the text into parallel streams, and those into (inputs, targets) of shape (length, streams).
+def windows(
+    tokens: torch.Tensor, streams: int, length: int
+) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Cut the text into parallel streams, and those into (inputs, targets) of shape (length,
+    streams).
 
-    Every token is a target exactly once: the first follows an end of line, and the last stream is padded.
+    Every token is a target exactly once: the first follows an end of line, and the last stream is
+    padded.
     """
     padding = -len(tokens) % streams
 
     def cut(line: torch.Tensor, filler: int) -> Iterator[torch.Tensor]:
-        return iter(torch.cat([line, line.new_full([padding], filler)]).view(streams, -1).t().split(length))
+        return iter(
+            torch.cat([line, line.new_full([padding], filler)]).view(streams, -1).t().split(length)
+        )
 
     inputs = torch.cat([tokens.new_zeros(1), tokens[:-1]])
     return list(zip(cut(inputs, 0), cut(tokens, PADDING), strict=True))

@@ -11,11 +11,17 @@ import torch
 
 from corpus import END_OF_LINE, join_words, split_words
 from rnn import LanguageModel
-from support.cli import Once, Parser, count, positive, whole
-from support.devices import single_device
-from support.errors import one_line_errors
-from support.finished_run import RUN_HELP, load_run, load_weights
-from support.text_files import note
+from support.reporting import RUN_HELP, load_run, load_weights
+from support.runtime import (
+    Once,
+    Parser,
+    count,
+    note,
+    one_line_errors,
+    positive,
+    single_device,
+    whole,
+)
 
 
 @one_line_errors
@@ -31,7 +37,8 @@ def main(args: Namespace) -> None:
     words = split_words(unicodedata.normalize("NFC", args.prompt), run["tokenize"])
     if unknown := [word for word in words if word not in numbers]:
         note(f"not in the vocabulary: {' '.join(unknown)}")
-    tokens, state = torch.tensor([0, *(numbers.get(word, 1) for word in words)]), None
+    tokens = torch.tensor([0, *(numbers.get(word, 1) for word in words)])
+    state = None
     generator = torch.Generator().manual_seed(args.seed)
     for _ in range(args.words):
         outputs, state = model.core(model.words.embed(tokens.view(-1, 1)), state)
@@ -48,7 +55,9 @@ def arguments() -> Parser:
     parser.add_argument("run_dir", type=Path, help=RUN_HELP)
     parser.add_argument("--prompt", action=Once, default="", help="text to continue")
     parser.add_argument("--words", type=count, default=40, help="words to add")
-    parser.add_argument("--temperature", type=positive, default=0.8, help="lower is more predictable")
+    parser.add_argument(
+        "--temperature", type=positive, default=0.8, help="lower is more predictable"
+    )
     parser.add_argument("--seed", type=whole, default=0, help="fixes the choices")
     parser.add_device()
     return parser

@@ -14,7 +14,19 @@ from argparse import Namespace
 from datetime import timedelta
 from pathlib import Path
 
-from support import rpc_status  # noqa: F401 (first, to say what to install where PyTorch has no RPC)
+# First, so that it can say what to install where PyTorch has no RPC.
+from support.rpc import (
+    OptimizerProxy,
+    Part,
+    collect_state,
+    launch,
+    own_module,
+    publish,
+    published,
+    role_device,
+    rpc_options,
+    watching_peers,
+)
 
 # isort: split
 import torch
@@ -25,24 +37,28 @@ from torch.distributed import rpc
 
 from corpus import PADDING, Corpus, load_corpus, windows
 from rnn import LanguageModel, SplitLanguageModel
-from support import process
-from support.cli import SAMPLE_DATA, Parser, count, number, positive, up_to
-from support.collectives import gather
-from support.devices import announce
-from support.errors import UsageError, one_line_errors
-from support.fingerprint import of_checksum
-from support.heartbeat import watching_peers
-from support.limits import require_room_for
-from support.parts import Part, StandIn, collect_state, own_module
-from support.printing import say
-from support.progress import Progress, seed_from
-from support.rendezvous import restart_safe_store
-from support.resuming import Snapshots
-from support.rpc_job import publish, published, role_device, rpc_options
-from support.rpc_launch import launch
-from support.run_directory import RunDirectory
-from support.step_log import StepLog
-from support.watchdog import feed_watchdog, watchdog
+from support.data import of_checksum
+from support.reporting import Progress, RunDirectory, StepLog
+from support.runtime import (
+    SAMPLE_DATA,
+    Parser,
+    UsageError,
+    announce,
+    count,
+    feed_watchdog,
+    gather,
+    number,
+    one_line_errors,
+    positive,
+    process,
+    require_room_for,
+    restart_safe_store,
+    say,
+    seed_from,
+    up_to,
+    watchdog,
+)
+from support.saving import Snapshots
 
 WORKERS = ["trainer", "server"]
 OPTIMIZERS = {"adam": torch.optim.Adam, "sgd": torch.optim.SGD}
@@ -59,7 +75,10 @@ def rpc_setup(device: torch.device, timeout: timedelta) -> None:
     store, rank, world_size = restart_safe_store(timeout, None)
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
     rpc.init_rpc(
-        WORKERS[rank], rank=rank, world_size=world_size, rpc_backend_options=rpc_options(store, timeout)
+        WORKERS[rank],
+        rank=rank,
+        world_size=world_size,
+        rpc_backend_options=rpc_options(store, timeout),
     )
 
 
@@ -68,7 +87,8 @@ def seed_dropout(seed: int, epoch: int) -> None:
 
 
 def gradient_norm(context: int) -> float:
-    # Distributed autograd leaves .grad alone. Each worker's gradients are in its copy of the context.
+    # Distributed autograd leaves .grad alone. Each worker's gradients are in its copy of the
+    # context.
     return torch.nn.utils.get_total_norm(dist_autograd.get_gradients(context).values()).item()
 
 
@@ -79,8 +99,10 @@ def scale_gradients(context: int, scale: float) -> None:
 
 def clip_gradients(context: int, limit: float) -> None:
     """Clip by the norm of the whole model's gradient, as one process would."""
-    norm = math.hypot(gradient_norm(context), rpc.rpc_sync("server", gradient_norm, args=(context,)))
-    if (scale := limit / (norm + 1e-6)) < 1:
+    own_norm = gradient_norm(context)
+    servers_norm = rpc.rpc_sync("server", gradient_norm, args=(context,))
+    scale = limit / (math.hypot(own_norm, servers_norm) + 1e-6)
+    if scale < 1:
         scale_gradients(context, scale)
         rpc.rpc_sync("server", scale_gradients, args=(context, scale))
 
@@ -95,7 +117,8 @@ def train(
     """Train for one epoch."""
     for worker in WORKERS:
         rpc.rpc_sync(worker, seed_dropout, args=(args.seed, progress.epoch))
-    batches, state = windows(corpus.train, args.batch_size, args.bptt), None
+    batches = windows(corpus.train, args.batch_size, args.bptt)
+    state = None
     log = StepLog(progress, len(batches), args.epochs, args)
 
     model.train()
@@ -116,7 +139,9 @@ def train(
 @torch.no_grad()
 def evaluate(model: torch.nn.Module, corpus: Corpus, args: Namespace) -> dict[str, float]:
     """Score every held-out token once."""
-    loss_sum, tokens, state = 0.0, 0, None
+    loss_sum = 0.0
+    tokens = 0
+    state = None
     model.eval()
     for inputs, targets in windows(corpus.test, args.batch_size, args.bptt):
         loss, state = model(inputs.long(), targets.long(), state)
@@ -132,18 +157,21 @@ def evaluate(model: torch.nn.Module, corpus: Corpus, args: Namespace) -> dict[st
 
 
 def build_part(rank: int, device: torch.device, results: RunDirectory, args: Namespace) -> Progress:
-    """Both workers build the same model, keep their own half, and take its share of any snapshot."""
+    """Both workers build the same model, keep their own half, and load it from any snapshot."""
     build = functools.partial(LanguageModel, len(results.facts["vocabulary"]), args)
     require_room_for(build, "Lower --hidden_size, --layers or --vocab_size.")
     torch.manual_seed(args.seed)
     whole = build()
     name = "core" if rank == 0 else "words"
     module = whole.get_submodule(name).to(device)
-    part = Part(name, module, OPTIMIZERS[args.optimizer](module.parameters(), lr=args.lr))
+    optimizer = OPTIMIZERS[args.optimizer](module.parameters(), lr=args.lr)
+    part = Part(name, module, optimizer)
     publish(part)
     snapshots = Snapshots(results, {"test": of_checksum(*results.facts["held_out"])})
     snapshots.require_one_job()
-    if snapshot := snapshots.load_part((part.prefix, slice(None)), into=part.state(), like=whole.state_dict()):
+    own_part = (part.prefix, slice(None))  # All rows of the parameters with this prefix.
+    snapshot = snapshots.load_part(own_part, into=part.state(), like=whole.state_dict())
+    if snapshot:
         part.load(snapshot)
         return snapshots.resume(snapshot, args.epochs)
     return Progress()
@@ -153,11 +181,12 @@ def run_trainer(corpus: Corpus, results: RunDirectory, progress: Progress, args:
     say(f"{results.facts['data']} | unigram perplexity {corpus.unigram_perplexity():.1f}")
     unknown = [f"{(tokens == 1).sum() / len(tokens):.1%}" for tokens in (corpus.train, corpus.test)]
     say(
-        f"{len(corpus.test)} tokens held out, from {args.test_data or 'a seeded tenth'} | split into words by "
-        f"--tokenize {corpus.tokenize} | not in the vocabulary: {unknown[0]}, and {unknown[1]} held out"
+        f"{len(corpus.test)} tokens held out, from {args.test_data or 'a seeded tenth'} | split "
+        f"into words by --tokenize {corpus.tokenize} | not in the vocabulary: {unknown[0]}, and "
+        f"{unknown[1]} held out"
     )
     model = SplitLanguageModel(rpc.remote("server", own_module), own_module())
-    optimizer = dist_optim.DistributedOptimizer(StandIn, model.parameter_rrefs())
+    optimizer = dist_optim.DistributedOptimizer(OptimizerProxy, model.parameter_rrefs())
     snapshots = Snapshots(results, {"test": of_checksum(*results.facts["held_out"])})
 
     def save() -> None:
@@ -171,14 +200,17 @@ def run_trainer(corpus: Corpus, results: RunDirectory, progress: Progress, args:
         progress.finish_epoch(**evaluate(model, corpus, args))
         results.log_epoch(progress)
         save()
-    results.save_checkpoint(collect_state(WORKERS, weights_only=True)[0])
+    weights, _ = collect_state(WORKERS, weights_only=True)
+    results.save_checkpoint(weights)
 
 
 @one_line_errors
 def main(args: Namespace) -> None:
     rank, world_size = launch(args, len(WORKERS))
     if world_size != len(WORKERS):
-        raise UsageError(f"this example has one trainer and one server, not {world_size} processes. Start 2.")
+        raise UsageError(
+            f"this example has one trainer and one server, not {world_size} processes. Start 2."
+        )
     device = role_device(args.device, ranks=range(world_size))
     rpc_setup(device, timedelta(seconds=args.timeout))
     announce(device, args.batch_size)
@@ -186,12 +218,13 @@ def main(args: Namespace) -> None:
     with watching_peers(args.timeout) as everyone:
         corpus = load_corpus(args) if rank == 0 else None
         dist.barrier(everyone)
-        facts = gather(corpus and corpus.facts, args.timeout)[0]
+        facts = gather(corpus.facts if corpus else None, args.timeout)[0]
         results = RunDirectory(args, facts, writer=rank == 0, resumes=True)
         progress = build_part(rank, device, results, args)
         dist.barrier(everyone)
         if corpus:
-            with watchdog(args.timeout):  # The heartbeat of a trainer that loops for ever goes on.
+            # A trainer that is stuck in a loop still sends heartbeats, so its peers cannot tell.
+            with watchdog(args.timeout):
                 run_trainer(corpus, results, progress, args)
         # The server has no loop. Its RPC threads answer calls until the trainer has finished.
     dist.destroy_process_group()
@@ -199,25 +232,35 @@ def main(args: Namespace) -> None:
 
 def arguments() -> Parser:
     parser = Parser(__doc__)
-    words, ways = number(int, lambda n: n > 2, "a whole number above 2"), ["auto", "words", "spaces"]
-    parser.add_argument("--data", type=Path, default=SAMPLE_DATA / "sentences.txt", help="text to train on")
+    words = number(int, lambda n: n > 2, "a whole number above 2")
+    ways = ["auto", "words", "spaces"]
+    parser.add_argument(
+        "--data", type=Path, default=SAMPLE_DATA / "sentences.txt", help="text to train on"
+    )
     parser.add_argument("--test_data", type=Path, help="held-out text (default: a tenth of --data)")
     parser.add_argument("--encoding", help="for text without a byte-order mark (default: UTF-8)")
-    parser.add_argument("--tokenize", choices=ways, default="auto", help="spaces leaves split text as it is")
-    parser.add_argument("--vocab_size", type=words, default=10_000, help="most words, with <eos> and <unk>")
+    parser.add_argument(
+        "--tokenize", choices=ways, default="auto", help="spaces leaves split text as it is"
+    )
+    parser.add_argument(
+        "--vocab_size", type=words, default=10_000, help="most words, with <eos> and <unk>"
+    )
     parser.add_argument("--epochs", type=count, default=3, help="epochs to train in all")
     parser.add_argument(
         "--hidden_size", type=up_to(65_536), default=128, help="width of the embedding and the LSTM"
     )
     parser.add_argument("--layers", type=up_to(1000), default=1, help="layers of the LSTM")
-    parser.add_argument("--bptt", type=count, default=20, help="words that gradients flow back through")
+    parser.add_argument(
+        "--bptt", type=count, default=20, help="words that gradients flow back through"
+    )
     parser.add_argument("--clip", type=positive, default=0.5, help="largest norm of the gradients")
     parser.add_training(batch_size=16, dropout=0.3, rates={"adam": 0.005, "sgd": 5.0})
     parser.add_timeout()
     parser.add_resuming()
     parser.uses_memory("bptt", "hidden_size", "vocab_size")
     parser.may_change("epochs", "clip")
-    parser.per_node("data", "test_data", "encoding", "tokenize", "vocab_size", "bptt")  # The server needs none.
+    # The server needs none.
+    parser.per_node("data", "test_data", "encoding", "tokenize", "vocab_size", "bptt")
     return parser
 
 

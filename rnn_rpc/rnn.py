@@ -13,9 +13,11 @@ State = tuple[torch.Tensor, ...] | None
 
 
 class Words(nn.Module):
-    """The half that grows with the vocabulary: the embedding, and the decoder that shares its weights.
+    """The half that grows with the vocabulary: the embedding, and the decoder that shares its
+    weights.
 
-    `embed` and `loss` take and return CPU tensors, as RPC needs, and compute on the module's device.
+    `embed` and `loss` take and return CPU tensors, as RPC needs, and compute on the module's
+    device.
     """
 
     def __init__(self, vocab_size: int, args: Namespace) -> None:
@@ -34,10 +36,15 @@ class Words(nn.Module):
             return self.dropout(self.embedding(tokens.to(self.bias.device))).cpu()
 
     def loss(self, outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        """Summed over tokens. Computed here, one number travels back in place of a logit for every word."""
+        """Summed over tokens.
+
+        Computed here, one number travels back in place of a logit for every word.
+        """
         with torch.set_grad_enabled(self.training):
             logits = self.decode(outputs.flatten(0, 1))
-            return F.cross_entropy(logits, targets.flatten().to(logits.device), reduction="sum").cpu()
+            return F.cross_entropy(
+                logits, targets.flatten().to(logits.device), reduction="sum"
+            ).cpu()
 
     def set_training(self, mode: bool) -> None:
         self.train(mode)  # Called remotely, train() itself would send the whole module back.
@@ -47,7 +54,10 @@ class Words(nn.Module):
 
 
 class Core(nn.Module):
-    """The recurrent half. It takes and returns CPU tensors too; only its state stays on the device."""
+    """The recurrent half.
+
+    It takes and returns CPU tensors too; only its state stays on the device.
+    """
 
     def __init__(self, args: Namespace) -> None:
         super().__init__()
@@ -66,9 +76,12 @@ class LanguageModel(nn.Module):
 
     def __init__(self, vocab_size: int, args: Namespace) -> None:
         super().__init__()
-        self.words, self.core = Words(vocab_size, args), Core(args)
+        self.words = Words(vocab_size, args)
+        self.core = Core(args)
 
-    def forward(self, tokens: torch.Tensor, targets: torch.Tensor, state: State) -> tuple[torch.Tensor, State]:
+    def forward(
+        self, tokens: torch.Tensor, targets: torch.Tensor, state: State
+    ) -> tuple[torch.Tensor, State]:
         outputs, state = self.core(self.words.embed(tokens), state)
         return self.words.loss(outputs, targets), state
 
@@ -78,15 +91,21 @@ class SplitLanguageModel(nn.Module):
 
     def __init__(self, words: dist.rpc.RRef, core: nn.Module) -> None:
         super().__init__()
-        self.words, self.core = words, core
+        self.words = words
+        self.core = core
 
-    def forward(self, tokens: torch.Tensor, targets: torch.Tensor, state: State) -> tuple[torch.Tensor, State]:
+    def forward(
+        self, tokens: torch.Tensor, targets: torch.Tensor, state: State
+    ) -> tuple[torch.Tensor, State]:
         outputs, state = self.core(self.words.rpc_sync().embed(tokens), state)
         return self.words.rpc_sync().loss(outputs, targets), state
 
     def train(self, mode: bool = True) -> SplitLanguageModel:
-        self.words.rpc_sync().set_training(mode)  # An RRef is no submodule, so it would not be told.
+        # An RRef is no submodule, so it would not be told.
+        self.words.rpc_sync().set_training(mode)
         return super().train(mode)
 
     def parameter_rrefs(self) -> list[dist.rpc.RRef]:
-        return self.words.rpc_sync().parameter_rrefs() + [dist.rpc.RRef(p) for p in self.core.parameters()]
+        return self.words.rpc_sync().parameter_rrefs() + [
+            dist.rpc.RRef(p) for p in self.core.parameters()
+        ]

@@ -45,29 +45,55 @@ def small(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def small_text(tmp_path_factory):
-    return first_lines(ROOT / "rnn_rpc/sample_data/sentences.txt", 200, tmp_path_factory.mktemp("small"))
+    return first_lines(
+        ROOT / "rnn_rpc/sample_data/sentences.txt", 200, tmp_path_factory.mktemp("small")
+    )
 
 
 @pytest.fixture(scope="session")
 def small_table(tmp_path_factory):
     """A header and 757 rows: 151 to hold out, and 25 steps of 24 with a tail."""
-    return first_lines(ROOT / "ddp_rpc/sample_data/topics.csv", 758, tmp_path_factory.mktemp("small"))
+    return first_lines(
+        ROOT / "ddp_rpc/sample_data/topics.csv", 758, tmp_path_factory.mktemp("small")
+    )
 
 
 @pytest.fixture(scope="session")
 def llama_job(tmp_path_factory):
     """The flags of a small job with clipping, for a tied or an untied model."""
     directory = tmp_path_factory.mktemp("llamas")
-    words = ["--data", write_examples(directory / "examples.jsonl", 170), "--seq_len", 32, "--lr", 0.002]
-    words += ["--global_batch_size", 13, "--steps", 6, "--eval_every", 3, "--warmup_steps", 2, "--clip", 0.5]
-    models = [write_llama(directory / str(tied), tie_word_embeddings=tied) for tied in (False, True)]
+    words = [
+        "--data",
+        write_examples(directory / "examples.jsonl", 170),
+        "--seq_len",
+        32,
+        "--lr",
+        0.002,
+    ]
+    words += [
+        "--global_batch_size",
+        13,
+        "--steps",
+        6,
+        "--eval_every",
+        3,
+        "--warmup_steps",
+        2,
+        "--clip",
+        0.5,
+    ]
+    models = [
+        write_llama(directory / str(tied), tie_word_embeddings=tied) for tied in (False, True)
+    ]
     return lambda tied=True: ["--model", models[tied], *words]
 
 
 @pytest.hookimpl(tryfirst=True)  # Before -m makes its choice.
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"launch", "launch_once", "clone"} & set(item.fixturenames) and not item.get_closest_marker("quick"):
+        if {"launch", "launch_once", "clone"} & set(
+            item.fixturenames
+        ) and not item.get_closest_marker("quick"):
             item.add_marker("thorough")
         chosen = item.get_closest_marker("ci_cases")
         if chosen and item.callspec.id not in chosen.args and not item.get_closest_marker("quick"):
@@ -80,5 +106,8 @@ def pytest_runtest_makereport(item, call):
     if call.excinfo and call.excinfo.errisinstance(NoNamespaces):
         report.outcome, report.longrepr = "skipped", (*item.location[:2], str(call.excinfo.value))
     if report.skipped and os.environ.get("NO_SKIPS"):
-        report.outcome, report.longrepr = "failed", f"skipped, with NO_SKIPS set: {report.longrepr[2]}"
+        report.outcome, report.longrepr = (
+            "failed",
+            f"skipped, with NO_SKIPS set: {report.longrepr[2]}",
+        )
     return report

@@ -26,7 +26,8 @@ from harness.results import assert_close, assert_same_run, metrics, snapshot
 from harness.tasks import own_task
 
 both_lessons = pytest.mark.parametrize("lesson", [LESSON_4.name, LESSON_5.name])
-# A file called hold-NAME keeps a rank in that function, in one long call that runs no signal handler.
+# A file called hold-NAME keeps a rank in that function, in one long call that runs no signal
+# handler.
 HELD = """
 import datetime, os
 def held(function, after_calls):
@@ -43,7 +44,8 @@ load_data, totals = held(load_data, 0), held(totals, 1)
 LONG_EVALUATIONS = """
 import os, time
 from torch.optim.optimizer import register_optimizer_step_post_hook
-register_optimizer_step_post_hook(lambda *_: os.write(1, f"step on rank {os.environ['RANK']}\\n".encode()))
+line = f"step on rank {os.environ['RANK']}\\n".encode()
+register_optimizer_step_post_hook(lambda *_: os.write(1, line))
 def load_data(args, load=load_data):
     time.sleep(0.2)
     return load(args)
@@ -51,9 +53,11 @@ def totals(model, batch, totals=totals):
     time.sleep(0.05)
     return totals(model, batch)
 def build_model(args, facts):
-    return nn.Sequential(nn.Linear(6, 512), nn.Tanh(), nn.Dropout(), nn.Linear(512, 512), nn.Linear(512, 2))
+    hidden = [nn.Linear(6, 512), nn.Tanh(), nn.Dropout()]
+    return nn.Sequential(*hidden, nn.Linear(512, 512), nn.Linear(512, 2))
 """
-# The disk is slow, and rank 1, which writes nothing, fails as soon as it is to score a trained model.
+# The disk is slow, and rank 1, which writes nothing, fails as soon as it is to score a trained
+# model.
 LATE_BUG = """
 import os, time, torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -69,7 +73,9 @@ torch.nn.Module.eval, os.fsync = eval, lambda _: time.sleep(0.5)
 @pytest.fixture(scope="module")
 def unbroken(launch_once):
     """Two epochs of 37 steps."""
-    launch_once.torchrun(2, own_task(launch_once.directory) / LESSON_4.name, 2, "--out", "out").succeeds()
+    launch_once.torchrun(
+        2, own_task(launch_once.directory) / LESSON_4.name, 2, "--out", "out"
+    ).succeeds()
     return launch_once.directory / "out"
 
 
@@ -95,14 +101,17 @@ def test_an_error_in_evaluation_costs_no_training(lesson, unbroken, launch, tmp_
     assert "a late bug" in launch.torchrun(2, *words, patch={"code": LATE_BUG}).fails().output
     assert snapshot(tmp_path / "out")["STEP"] == 37
     launch.torchrun(2, *words).succeeds()
-    assert_close(tmp_path / "out", unbroken, 0)  # Lesson 3 adds up its training loss in another order.
+    # Lesson 3 adds up its training loss in another order.
+    assert_close(tmp_path / "out", unbroken, 0)
     assert [row["test_loss"] for row in metrics(tmp_path / "out")] == [
         row["test_loss"] for row in metrics(unbroken)
     ]
 
 
 @pytest.mark.parametrize("script", [ALL_TO_ALL, LOCAL_SGD, LESSON_2], ids=lambda path: path.name)
-def test_an_error_on_another_rank_does_not_cut_a_save_short(script, small, small_table, launch, tmp_path):
+def test_an_error_on_another_rank_does_not_cut_a_save_short(
+    script, small, small_table, launch, tmp_path
+):
     data = [small_table, "--table_rows", 2048] if script == ALL_TO_ALL else [small]
     words, bug = [script, "--data", *data, "--out", "out"], {"code": LATE_BUG}
     if script == LESSON_2:
@@ -120,8 +129,12 @@ def test_a_bug_in_the_score_shows_before_training(lesson, launch, tmp_path):
 
 
 @pytest.mark.parametrize("script", [RNN, HYBRID], ids=lambda path: path.parent.name)
-def test_an_rpc_job_finishes_an_evaluation_that_failed(script, small_text, small_table, launch, tmp_path):
-    words = {RNN: [small_text, "--hidden_size", 16], HYBRID: [small_table, "--table_rows", 2048]}[script]
+def test_an_rpc_job_finishes_an_evaluation_that_failed(
+    script, small_text, small_table, launch, tmp_path
+):
+    words = {RNN: [small_text, "--hidden_size", 16], HYBRID: [small_table, "--table_rows", 2048]}[
+        script
+    ]
     words = [script, "--epochs", 2, "--data", *words, "--out", "out"]
     launch.torchrun(2, *words, "--out", "unbroken").succeeds()
     launch.torchrun(2, *words, patch={"code": "import torch; torch.nn.Module.eval = None"}).fails()
@@ -131,12 +144,17 @@ def test_an_rpc_job_finishes_an_evaluation_that_failed(script, small_text, small
 
 
 def ranks_in_main(job):
-    """The workers that have installed their handler for SIGUSR1, which is the first thing that main does."""
+    """The workers that handle SIGUSR1 already, which is the first thing that main sets up."""
     found = []
     for pid in job.pids():
         with contextlib.suppress(OSError):
-            status = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
-            if int(status["PPid"]) == job.pid and int(status["SigCgt"], 16) >> (signal.SIGUSR1 - 1) & 1:
+            status = dict(
+                line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines()
+            )
+            if (
+                int(status["PPid"]) == job.pid
+                and int(status["SigCgt"], 16) >> (signal.SIGUSR1 - 1) & 1
+            ):
                 found.append(pid)
     return found
 
@@ -160,7 +178,9 @@ def test_fifty_kills_and_fifty_signals_at_random_moments(launch, tmp_path):
                 while not (out / ".snapshot.pt.tmp").exists():
                     assert time.monotonic() < deadline
         else:  # One rank, or like a scheduler every process but torchrun.
-            pids = chance.choice([chance.sample(ranks_in_main(job), 1), set(job.pids()) - {job.pid}])
+            pids = chance.choice(
+                [chance.sample(ranks_in_main(job), 1), set(job.pids()) - {job.pid}]
+            )
         name = "SIGKILL" if blow == "kill" else chance.choice(["SIGTERM", "SIGINT", "SIGUSR1"])
         for pid in pids:
             with contextlib.suppress(ProcessLookupError):
@@ -171,11 +191,20 @@ def test_fifty_kills_and_fifty_signals_at_random_moments(launch, tmp_path):
         assert step <= saved["STEP"] < 1250
         if blow == "signal":
             assert saved["STEP"] == step + trained and re.search(r"exitcode *: 75", job.output), job
-        where = "a save" if (out / ".snapshot.pt.tmp").exists() else "training" if trained else "start-up"
+        where = (
+            "a save"
+            if (out / ".snapshot.pt.tmp").exists()
+            else "training"
+            if trained
+            else "start-up"
+        )
         places.append(f"{blow} in {'an evaluation' if saved['TRAINED'] and trained else where}")
         step = saved["STEP"]
     print(f"By step {step} of 1250:", {place: places.count(place) for place in sorted(places)})
-    assert all(places.count(f"signal in {where}") >= 3 for where in ("start-up", "training", "an evaluation"))
+    assert all(
+        places.count(f"signal in {where}") >= 3
+        for where in ("start-up", "training", "an evaluation")
+    )
     assert places.count("kill in a save") >= 3
     launch.torchrun(3, *words).succeeds()
     launch.torchrun(3, *words, "--out", "unbroken").succeeds(600)

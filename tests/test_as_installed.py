@@ -1,4 +1,5 @@
-"""Each download works in a copy of its folder, with only what that folder's requirements.txt brings today.
+"""Each download works in a copy of its folder, with only what that folder's requirements.txt brings
+today.
 
 .ci/run runs the examples themselves in the same environments.
 """
@@ -36,7 +37,9 @@ def test_the_readmes_fine_tuning_command_and_its_result(launch, tmp_path):
     copy, env = as_a_new_user(LLM.name, tmp_path)
     env |= {"HF_HOME": tmp_path / "empty cache"}
     readme = (LLM / "README.md").read_text().replace("\\\n", "")
-    train, generate = (line for line in readme.splitlines() if re.match(r"(bash|python) .* runs/smol\b", line))
+    train, generate = (
+        line for line in readme.splitlines() if re.match(r"(bash|python) .* runs/smol\b", line)
+    )
 
     launch.command("bash", "-c", train, cwd=copy, env=env).succeeds(1800)
     rows = metrics(copy / "runs/smol")

@@ -1,6 +1,7 @@
 """Each "Break it" edit in the READMEs causes the failure that they promise.
 
-Those that edit no code (a signal, a kill, a bad flag) are in the tests of the promise that they exercise.
+Those that edit no code (a signal, a kill, a bad flag) are in the tests of the promise that they
+exercise.
 """
 
 import shutil
@@ -27,16 +28,22 @@ DDP.__init__ = init
 
 
 def broken(script, old, new, directory):
-    assert f"`{old}`" in script.with_name("README.md").read_text() and script.read_text().count(old) == 1
+    assert (
+        f"`{old}`" in script.with_name("README.md").read_text()
+        and script.read_text().count(old) == 1
+    )
     copy = (
-        shutil.copytree(script.parent, directory / "copy", ignore=shutil.ignore_patterns("runs")) / script.name
+        shutil.copytree(script.parent, directory / "copy", ignore=shutil.ignore_patterns("runs"))
+        / script.name
     )
     copy.write_text(script.read_text().replace(old, new))
     return copy
 
 
 def test_a_huge_rate_ends_the_job_before_it_saves(small, launch, tmp_path):
-    launch.python(LESSON_1, "--data", small, "--optimizer", "sgd", "--lr", 1e30).refuses("no longer finite")
+    launch.python(LESSON_1, "--data", small, "--optimizer", "sgd", "--lr", 1e30).refuses(
+        "no longer finite"
+    )
     assert not list(tmp_path.rglob("*.pt"))
 
 
@@ -64,7 +71,7 @@ def test_accumulating_without_no_sync(small, launch, tmp_path):
 @pytest.mark.parametrize(
     ("script", "old", "new"),
     [
-        (FSDP, "batch.shares / batch.tokens", "1 / (targets >= 0).sum()"),
+        (FSDP, "batch.data_parallel_size / batch.tokens", "1 / (targets >= 0).sum()"),
         (PIPELINE, "stage.add_tied_gradients()", ""),
     ],
     ids=["a mean for each rank", "tied copies that drift"],

@@ -15,5 +15,8 @@ def test_ignored_snapshots_fail_it_and_one_device_is_enough(launch, tmp_path):
     probes = {"simulated": {"devices": 1}, "patch": {"code": IGNORE_SNAPSHOTS}, "forked": {}}
     launch.command(ROOT / "check_gpu.sh", *words, **probes).fails()
     report = next(tmp_path.glob("runs/gpu-check-*/report.md")).read_text()
-    assert report.startswith("1 x simulated accelerator; torch") and "1 passed, 1 failed, 1 skipped" in report
+    assert (
+        report.startswith("1 x simulated accelerator; torch")
+        and "1 passed, 1 failed, 1 skipped" in report
+    )
     assert "| resume | FAILED | the run on cpu ignored the snapshot |" in report

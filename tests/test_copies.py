@@ -1,4 +1,4 @@
-"""What is copied or generated has not drifted from its source, and a folder needs nothing but itself."""
+"""Copies and generated files match their sources, and a folder needs nothing but itself."""
 
 import re
 import shutil
@@ -16,13 +16,20 @@ def files(directory):
 
 @pytest.mark.parametrize("folder", FOLDERS)
 def test_a_folder_has_just_the_support_files_it_uses_with_the_same_bytes(folder):
-    originals = {name: sync_support.original(name).read_bytes() for name in sync_support.used_by(ROOT / folder)}
+    originals = {
+        name: path.read_bytes() for name, path in sync_support.originals(ROOT / folder).items()
+    }
     assert files(ROOT / folder / "support") == originals, "run tools/sync_support.py"
     assert not any(path.is_symlink() for path in (ROOT / folder).rglob("*"))
-    own, common = (ROOT / folder / "requirements.txt").read_text(), (ROOT / "requirements.txt").read_text()
+    own, common = (
+        (ROOT / folder / "requirements.txt").read_text(),
+        (ROOT / "requirements.txt").read_text(),
+    )
     extras = re.findall(r"^\w+", own.removeprefix(common), re.MULTILINE)
     assert own.startswith(common)
-    assert extras == (["safetensors", "tokenizers", "huggingface_hub"] if folder == LLM.name else [])
+    assert extras == (
+        ["safetensors", "tokenizers", "huggingface_hub"] if folder == LLM.name else []
+    )
 
 
 @pytest.mark.parametrize(("source", "copy"), sync_support.SAMPLES.items())
@@ -46,7 +53,13 @@ def test_samples_are_small_and_carry_their_licence(folder, most):
 
 @pytest.mark.parametrize("series", lesson_diffs.LESSONS)
 def test_the_lesson_diffs_are_current(series):
-    assert (ROOT / series / "DIFFS.md").read_text() == lesson_diffs.page(series), "run tools/lesson_diffs.py"
+    assert (ROOT / series / "DIFFS.md").read_text() == lesson_diffs.page(series), (
+        "run tools/lesson_diffs.py"
+    )
+
+
+def test_the_copies_are_marked_as_generated():
+    assert (ROOT / ".gitattributes").read_text() == sync_support.git_attributes()
 
 
 def test_the_slurm_scripts_differ_only_in_their_example():
@@ -74,7 +87,9 @@ assert sys.modules["tqdm"] is sys.modules["pytest"] is None
 
 
 @pytest.mark.parametrize("folder", FOLDERS)
-def test_alone_with_only_torch_torchvision_and_numpy(folder, small, small_text, small_table, launch, tmp_path):
+def test_alone_with_only_torch_torchvision_and_numpy(
+    folder, small, small_text, small_table, launch, tmp_path
+):
     words = {
         "launcher_example": ["--megabytes", 1],
         "ddp_tutorial_series": ["multinode.py", 2, 1, "--data", small],
@@ -85,6 +100,8 @@ def test_alone_with_only_torch_torchvision_and_numpy(folder, small, small_text, 
     }[folder]
     copy = shutil.copytree(ROOT / folder, tmp_path / "my copy")
     code = ONLY_THREE.replace("EXTRAS", str(["safetensors"] * (folder == LLM.name)))
-    job = launch.command("bash", copy / "run_example.sh", *words, patch={"code": code}, forked={}).succeeds()
+    job = launch.command(
+        "bash", copy / "run_example.sh", *words, patch={"code": code}, forked={}
+    ).succeeds()
     assert ("bandwidth" if folder == "launcher_example" else " 1 | train loss") in job.stdout
     assert job.output == job.stdout

@@ -12,7 +12,7 @@ from PIL import Image
 from torch.utils.data import TensorDataset
 
 from ddp_tutorial_series.support.data import Data
-from ddp_tutorial_series.support.fingerprint import difference, fingerprint
+from ddp_tutorial_series.support.data.fingerprint import difference, fingerprint
 
 pytestmark = pytest.mark.quick
 CPU = torch.device("cpu")
@@ -32,7 +32,9 @@ class Items:
 
 
 def loaded(dataset, rows, workers=0, epoch=1):
-    batches = Data(dataset, dataset).load(dataset, rows, CPU, Namespace(seed=0, workers=workers), epoch)
+    batches = Data(dataset, dataset).load(
+        dataset, rows, CPU, Namespace(seed=0, workers=workers), epoch
+    )
     return torch.cat([batch for batch, _ in batches])
 
 
@@ -46,7 +48,9 @@ def test_augmentation_depends_on_the_sample_and_the_epoch_alone(draw, first):
     dataset, order = Items(lambda index: draw() if index >= first else 0.0), torch.arange(60)
     before, whole = torch.get_rng_state(), loaded(dataset, [order])
     assert len(set(whole[first:].tolist())) == 60 - first and torch.get_rng_state().equal(before)
-    assert loaded(dataset, order.split(7)).equal(whole) and loaded(dataset, order.split(5), 2).equal(whole)
+    assert loaded(dataset, order.split(7)).equal(whole) and loaded(
+        dataset, order.split(5), 2
+    ).equal(whole)
     assert not loaded(dataset, [order], epoch=2).equal(whole)
 
 
@@ -67,11 +71,17 @@ def test_a_subclass_of_tensor_dataset_keeps_its_transform():
 
 
 def test_weights_set_how_often_a_sample_is_drawn_and_repeats_are_augmented_anew():
-    data = Data(Items(lambda index: index + random.random(), 4000), [0], weights=[0, 1, 3, 0] * 1000)
+    data = Data(
+        Items(lambda index: index + random.random(), 4000), [0], weights=[0, 1, 3, 0] * 1000
+    )
     table = data.shuffled_batches(100, 0, 1)
     drawn = loaded(data.train, table)
-    assert (drawn.long() % 4).bincount(minlength=4).tolist() == pytest.approx([0, 1000, 3000, 0], rel=0.1)
-    assert len(drawn.unique()) == 4000 and data.shuffled_batches(100, 0, 1, start=300).equal(table[3:])
+    assert (drawn.long() % 4).bincount(minlength=4).tolist() == pytest.approx(
+        [0, 1000, 3000, 0], rel=0.1
+    )
+    assert len(drawn.unique()) == 4000 and data.shuffled_batches(100, 0, 1, start=300).equal(
+        table[3:]
+    )
 
 
 def test_with_workers_the_dataset_is_first_touched_in_a_worker():
@@ -86,7 +96,10 @@ def unseeded():
 
 
 SAME = {
-    "rounding": (lambda i: (VALUES[i], i % 3), lambda i: (VALUES[i].astype(np.float32) * (1 + 1e-6), i % 3)),
+    "rounding": (
+        lambda i: (VALUES[i], i % 3),
+        lambda i: (VALUES[i].astype(np.float32) * (1 + 1e-6), i % 3),
+    ),
     "another decoder": (
         lambda i: Image.fromarray(PIXELS[i]),
         lambda i: Image.fromarray(PIXELS[i] + (PIXELS[i - 1] % 3) - 1),
@@ -98,8 +111,14 @@ SAME = {
 }
 OTHER = {
     "labels": (lambda i: (VALUES[i], i), lambda i: (VALUES[i], i + 1)),
-    "labels under unseeded augmentation": (lambda i: [unseeded(), i % 3], lambda i: [unseeded(), i % 2]),
-    "inputs under augmentation": (lambda i: VALUES[i] + random.random(), lambda i: random.random() - VALUES[i]),
+    "labels under unseeded augmentation": (
+        lambda i: [unseeded(), i % 3],
+        lambda i: [unseeded(), i % 2],
+    ),
+    "inputs under augmentation": (
+        lambda i: VALUES[i] + random.random(),
+        lambda i: random.random() - VALUES[i],
+    ),
     "targets, slightly": (lambda i: 1000 + VALUES[i, 0], lambda i: 1000.1 + VALUES[i, 0]),
     "a small column beside a large one": (
         lambda i: np.array([1e6 * i, i % 2]),

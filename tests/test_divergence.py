@@ -21,7 +21,7 @@ from harness.jobs import (
 )
 from harness.llamas import assert_same_model
 from harness.results import assert_close, assert_same_run, metrics, snapshot, weights
-from support.divergence import Divergence
+from support.reporting.divergence import Divergence
 
 WARNING = "note: this run is far worse than it was"
 
@@ -33,7 +33,15 @@ def follow_the_advice(job, directory):
 
 @pytest.mark.parametrize(
     "script",
-    [pytest.param(LESSON_3, marks=pytest.mark.quick), LOCAL_SGD, RNN, HYBRID, ALL_TO_ALL, BATCH_UPDATE, HOSTED],
+    [
+        pytest.param(LESSON_3, marks=pytest.mark.quick),
+        LOCAL_SGD,
+        RNN,
+        HYBRID,
+        ALL_TO_ALL,
+        BATCH_UPDATE,
+        HOSTED,
+    ],
     ids=lambda path: f"{path.parent.name}/{path.name}",
 )
 def test_a_resume_at_a_huge_rate(script, small, small_text, small_table, launch, tmp_path):
@@ -63,17 +71,34 @@ def test_a_resume_at_a_huge_rate(script, small, small_text, small_table, launch,
 def test_local_sgd_saves_an_outer_step_before_it_finds_the_loss_infinite(small, launch, tmp_path):
     words = [2, LOCAL_SGD, "--data", small, "--model", "mlp", "--sync_every", 100, "--epochs"]
     launch.torchrun(*words, 1, "--out", "out").succeeds()
-    job = launch.torchrun(*words, 2, "--out", "out", "--outer_lr", 1e30).refuses("not finite", "--outer_lr")
-    launch.torchrun(*words, 2, "--out", "out", "--lr", 1e-9).refuses("not finite")  # No rate can help.
+    job = launch.torchrun(*words, 2, "--out", "out", "--outer_lr", 1e30).refuses(
+        "not finite", "--outer_lr"
+    )
+    # No rate can help.
+    launch.torchrun(*words, 2, "--out", "out", "--lr", 1e-9).refuses("not finite")
     follow_the_advice(job, tmp_path)
     launch.torchrun(*words, 2, "--out", "out").succeeds()
     launch.torchrun(*words, 2, "--out", "unbroken").succeeds()
     assert_same_run(tmp_path / "out", tmp_path / "unbroken")
-    launch.torchrun(*words, 1, "--out", "new", "--outer_lr", 1e30).refuses("not finite", "start afresh")
+    launch.torchrun(*words, 1, "--out", "new", "--outer_lr", 1e30).refuses(
+        "not finite", "start afresh"
+    )
 
 
 def test_a_job_that_was_stopped_in_its_first_epoch(small, launch, tmp_path):
-    words = [2, LESSON_4, 2, "--data", small, "--model", "mlp", "--batch_size", 8, "--save_every_steps", 5]
+    words = [
+        2,
+        LESSON_4,
+        2,
+        "--data",
+        small,
+        "--model",
+        "mlp",
+        "--batch_size",
+        8,
+        "--save_every_steps",
+        5,
+    ]
     launch.torchrun(*words, "--out", "out", fault={"do": ["SIGTERM"], "step": 20}).fails()
     stopped = snapshot(tmp_path / "out")["STEP"]
     assert WARNING in launch.torchrun(*words, "--out", "out", "--lr", 30).succeeds().stdout
@@ -87,12 +112,25 @@ def test_a_fresh_run_that_explodes_at_once(small, launch):
 
 @pytest.mark.parametrize("eval_every", [3, 100], ids=["evaluated", "stopped before any evaluation"])
 def test_the_language_model_series(eval_every, llama_job, launch, tmp_path):
-    words = [2, FSDP, *llama_job(), "--save_every_steps", 1, "--eval_every", eval_every, "--steps", 8]
+    words = [
+        2,
+        FSDP,
+        *llama_job(),
+        "--save_every_steps",
+        1,
+        "--eval_every",
+        eval_every,
+        "--steps",
+        8,
+    ]
     launch.torchrun(*words, "--out", "out", fault={"do": ["SIGTERM"], "step": 4}).fails()
     good = max((tmp_path / "out/snapshots").glob("step-*"))
     for steps in (12, 16):
         job = launch.torchrun(*words, "--out", "out", "--lr", 30, "--steps", steps).succeeds()
-        assert job.stdout.count(WARNING) >= 1 and f"To resume from out/snapshots/{good.name}," in job.stdout
+        assert (
+            job.stdout.count(WARNING) >= 1
+            and f"To resume from out/snapshots/{good.name}," in job.stdout
+        )
     later = set(good.parent.iterdir()) - {good}
     assert {path.name for path in later} == {"step-15", "step-16"}
     for path in later:
@@ -118,5 +156,7 @@ def test_the_language_model_series(eval_every, llama_job, launch, tmp_path):
 def test_what_counts_as_far_worse(losses, good_step):
     divergence = Divergence(Namespace())
     divergence.first_loss = 2.3
-    divergence.follow([{"step": n, "train_loss": x, "test_loss": x} for n, x in enumerate(losses, 1)])
+    divergence.follow(
+        [{"step": n, "train_loss": x, "test_loss": x} for n, x in enumerate(losses, 1)]
+    )
     assert (divergence.good_step, bool(divergence.problem)) == (good_step, good_step < len(losses))

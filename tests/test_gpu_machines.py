@@ -1,4 +1,7 @@
-"""What a machine with GPUs, or with another PyTorch, brings. Each is posed: no test here needs a device."""
+"""What a machine with GPUs, or with another PyTorch, brings.
+
+Each is posed: no test here needs a device.
+"""
 
 import os
 import re
@@ -9,7 +12,18 @@ import pytest
 import torch
 
 from harness.images import write_folders
-from harness.jobs import HYBRID, LAUNCHER, LESSON_1, LESSON_2, LESSON_3, LESSON_4, LESSON_5, RNN, ROOT, SERIES
+from harness.jobs import (
+    HYBRID,
+    LAUNCHER,
+    LESSON_1,
+    LESSON_2,
+    LESSON_3,
+    LESSON_4,
+    LESSON_5,
+    RNN,
+    ROOT,
+    SERIES,
+)
 from harness.results import metrics, snapshot
 
 POSE_AS = """
@@ -45,7 +59,7 @@ UNUSABLE = {
 import functools, os, torch, warnings
 @functools.cache
 def warn_once(process):
-    warnings.warn("CUDA initialization: The NVIDIA driver on your system is too old (found version 11040).")
+    warnings.warn("CUDA initialization: The NVIDIA driver on your system is too old.")
 def is_available():
     return bool(warn_once(os.getpid()))
 torch.cuda.is_available = is_available
@@ -60,7 +74,7 @@ import glob, os, torch
 del os.environ["CUDA_VISIBLE_DEVICES"]
 torch.accelerator.current_accelerator = lambda check_available=False: None
 torch.backends.cuda.is_built, torch.cuda.device_count, real = lambda: False, lambda: 0, glob.glob
-glob.glob = lambda pattern, **k: ["/dev/nvidia0"] if pattern.startswith("/dev/nvidia") else real(pattern, **k)
+glob.glob = lambda name, **k: ["/dev/nvidia0"] if "/dev/nvidia" in name else real(name, **k)
 """,
         "built without CUDA",
     ),
@@ -80,10 +94,13 @@ def test_a_gpu_that_cannot_be_used_is_named(name, small, launch):
 
 
 @pytest.mark.parametrize(
-    "devices", [1, pytest.param(2, marks=pytest.mark.slow), pytest.param(16, marks=pytest.mark.slow)]
+    "devices",
+    [1, pytest.param(2, marks=pytest.mark.slow), pytest.param(16, marks=pytest.mark.slow)],
 )
 def test_the_readmes_first_command_fits_the_machine(devices, launch, tmp_path):
-    first = shlex.split(re.search(r"(?m)^(bash .*)", (ROOT / "README.md").read_text())[1], comments=True)
+    first = shlex.split(
+        re.search(r"(?m)^(bash .*)", (ROOT / "README.md").read_text())[1], comments=True
+    )
     probes = {"simulated": {"devices": devices}, "forked": {}}
     job = launch.command(first[0], ROOT / first[1], *first[2:], **probes).succeeds(900)
     assert f"device sim:0 | backend simccl | world size {devices} |" in job.stdout
@@ -98,53 +115,83 @@ def test_the_readmes_first_command_fits_the_machine(devices, launch, tmp_path):
 def test_many_processes_share_the_samples_batch(words, batch, launch, tmp_path):
     (python := tmp_path / "python").write_text('#!/bin/sh\n[ "$1" = -c ] || echo "$@"')
     python.chmod(0o755)
-    job = launch.command("bash", SERIES / "run_example.sh", *words, env={"PYTHON": python}).succeeds()
+    job = launch.command(
+        "bash", SERIES / "run_example.sh", *words, env={"PYTHON": python}
+    ).succeeds()
     assert re.findall(r"--batch_size (\d+)", job.stdout) == [batch] * bool(batch)
 
 
 @pytest.mark.parametrize("given", [None, 9])
 def test_nccls_watchdog_is_told_not_to_linger(given, small, launch):
     env = {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": given}
-    job = launch.torchrun(1, LESSON_3, 1, "--data", small, simulated={"devices": 1}, env=env).succeeds()
+    job = launch.torchrun(
+        1, LESSON_3, 1, "--data", small, simulated={"devices": 1}, env=env
+    ).succeeds()
     assert f'"dump_ms": "{given or 1000}"' in job.output
 
 
 @pytest.mark.parametrize(
     ("message", "line"),
     [
-        ("Watchdog caught collective operation timeout: WorkNCCL(SeqNum=3)", "timed out waiting for its peers"),
+        (
+            "Watchdog caught collective operation timeout: WorkNCCL(SeqNum=3)",
+            "timed out waiting for its peers",
+        ),
         ("NCCL operation timed out", "timed out waiting for its peers"),
         ("ncclRemoteError: A call failed possibly due to a network error", "lost a peer"),
         ("NCCL communicator was aborted on rank 0.", "lost a peer"),
     ],
 )
 def test_what_nccl_raises_gets_one_line(message, line, small, launch):
-    code = f"import torch.distributed as dist\ndef fail(*_): raise dist.DistBackendError({message!r})\n"
-    launch.torchrun(1, LESSON_3, "--data", small, patch={"code": code + "dist.all_reduce = fail"}).refuses(line)
+    code = (
+        "import torch.distributed as dist\ndef fail(*_): raise "
+        f"dist.DistBackendError({message!r})\n"
+    )
+    launch.torchrun(
+        1, LESSON_3, "--data", small, patch={"code": code + "dist.all_reduce = fail"}
+    ).refuses(line)
 
 
 def test_an_abort_under_spawn_is_explained(small, launch):
     fault = {"do": ["SIGABRT"], "rank": 1, "step": 3}
-    launch.python(LESSON_2, "--data", small, fault=fault).refuses("rank 1 was ended by SIGABRT", "NCCL")
+    launch.python(LESSON_2, "--data", small, fault=fault).refuses(
+        "rank 1 was ended by SIGABRT", "NCCL"
+    )
 
 
 @pytest.mark.quick
 def test_bf16_compression_on_a_wheel_without_cuda(small, launch):
     patch = {"code": "import torch; torch.version.cuda = None"}
-    job = launch.torchrun(2, LESSON_5, 1, "--data", small, "--compress", "bf16", patch=patch).succeeds()
+    job = launch.torchrun(
+        2, LESSON_5, 1, "--data", small, "--compress", "bf16", patch=patch
+    ).succeeds()
     assert "epoch 1 | train" in job.stdout
 
 
 def starting_with(method):
-    return {"patch": {"code": f"import multiprocessing; multiprocessing.set_start_method({method!r})"}}
+    return {
+        "patch": {"code": f"import multiprocessing; multiprocessing.set_start_method({method!r})"}
+    }
 
 
 @pytest.mark.parametrize(
     ("method", "name"),
-    [("fork", "SIGTERM"), ("forkserver", "SIGTERM"), pytest.param("spawn", "SIGUSR1", marks=pytest.mark.slow)],
+    [
+        ("fork", "SIGTERM"),
+        ("forkserver", "SIGTERM"),
+        pytest.param("spawn", "SIGUSR1", marks=pytest.mark.slow),
+    ],
 )
 def test_a_signal_to_every_process_while_loader_workers_start(method, name, launch, tmp_path):
-    words = [1000, "--data", write_folders(tmp_path / "data", 20), "--workers", 1, "--batch_size", 4]
+    words = [
+        1000,
+        "--data",
+        write_folders(tmp_path / "data", 20),
+        "--workers",
+        1,
+        "--batch_size",
+        4,
+    ]
     job = launch.torchrun(1, LESSON_4, *words, cold=True, **starting_with(method))
     job.wait_for(r"epoch 1 \| train")  # The next epoch's worker starts now.
     job.signal_workers(name)
@@ -156,7 +203,11 @@ def test_a_signal_to_every_process_while_loader_workers_start(method, name, laun
 def test_a_fork_servers_workers_end_with_a_killed_rank(launch, tmp_path):
     words = ["--data", write_folders(tmp_path / "data", 20), "--workers", 1, "--batch_size", 4]
     job = launch.python(
-        LESSON_1, *words, cold=True, fault={"do": ["pause"], "step": 2}, **starting_with("forkserver")
+        LESSON_1,
+        *words,
+        cold=True,
+        fault={"do": ["pause"], "step": 2},
+        **starting_with("forkserver"),
     )
     job.wait_for("fault")
     os.kill(job.pid, signal.SIGKILL)
@@ -172,7 +223,15 @@ def test_rpcs_deprecation_is_one_note(small_table, launch):
 
 def test_where_rpc_is_gone_a_run_says_what_to_install_and_generating_works(small_text, launch):
     launch.torchrun(2, RNN, "--data", small_text, "--epochs", 1, "--out", "out").succeeds()
-    gone = {"code": "import sys, torch; del torch.distributed.rpc; sys.modules['torch.distributed.rpc'] = None"}
-    for script in (RNN, HYBRID, *ROOT.glob("parameter_server/*_server.py"), *ROOT.glob("*/sparse_*.py")):
+    gone = {
+        "code": "import sys, torch; del torch.distributed.rpc; "
+        "sys.modules['torch.distributed.rpc'] = None"
+    }
+    for script in (
+        RNN,
+        HYBRID,
+        *ROOT.glob("parameter_server/*_server.py"),
+        *ROOT.glob("*/sparse_*.py"),
+    ):
         launch.python(script, patch=gone).refuses("has no RPC", 'pip install "torch<2.17"')
     assert launch.python(RNN.with_name("generate.py"), "out", patch=gone).succeeds().stdout

@@ -1,4 +1,7 @@
-"""On a real accelerator: ./run_tests.sh -m hardware. It has check_gpu.sh's checks, and a slower one."""
+"""On a real accelerator: ./run_tests.sh -m hardware.
+
+It has check_gpu.sh's checks, and a slower one.
+"""
 
 import pytest
 

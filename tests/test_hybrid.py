@@ -13,7 +13,8 @@ from harness.tables import in_one_process
 PREDICT = HYBRID.with_name("predict.py")
 SAVE_HEADS = """
 import torch, torch.distributed as dist
-DDP, forward = torch.nn.parallel.DistributedDataParallel, torch.nn.parallel.DistributedDataParallel.forward
+DDP = torch.nn.parallel.DistributedDataParallel
+forward = DDP.forward
 heads, leave = set(), dist.destroy_process_group
 DDP.forward = lambda self, *inputs: heads.add(self) or forward(self, *inputs)
 def save_and_leave():
@@ -31,12 +32,25 @@ def words(small_table):
 
 @pytest.mark.parametrize(("trainers", "servers"), [(1, 1), (1, 2), (2, 1), (2, 2), (3, 1)])
 def test_it_equals_one_process(trainers, servers, words, launch, tmp_path):
-    words = [*words, "--servers", servers, "--batch_size", 24 // trainers, "--epochs", 2, "--dropout", 0]
+    words = [
+        *words,
+        "--servers",
+        servers,
+        "--batch_size",
+        24 // trainers,
+        "--epochs",
+        2,
+        "--dropout",
+        0,
+    ]
     launch.torchrun(
         trainers + servers, HYBRID, *words, "--optimizer", "sgd", patch={"code": SAVE_HEADS}
     ).succeeds()
     assert_close(tmp_path / "out", in_one_process(tmp_path / "out").state_dict(), 1e-4)
-    assert (metrics(tmp_path / "out")[-1]["step"], metrics(tmp_path / "out")[-1]["test_count"]) == (50, 151)
+    assert (metrics(tmp_path / "out")[-1]["step"], metrics(tmp_path / "out")[-1]["test_count"]) == (
+        50,
+        151,
+    )
     for trainer in range(trainers):
         torch.testing.assert_close(
             torch.load(tmp_path / f"head{trainer}"), torch.load(tmp_path / "head0"), atol=0, rtol=0
@@ -44,7 +58,7 @@ def test_it_equals_one_process(trainers, servers, words, launch, tmp_path):
 
 
 def test_adagrad_takes_one_step_with_the_mean_gradient(words, launch, tmp_path):
-    """Adagrad scales a gradient near zero up to a full step, so a few weights may round differently."""
+    """Adagrad scales a tiny gradient up to a full step, so a few weights may round differently."""
     launch.torchrun(3, HYBRID, *words, "--batch_size", 12, "--epochs", 2, "--dropout", 0).succeeds()
     ours, alone = snapshot(tmp_path / "out"), in_one_process(tmp_path / "out").state_dict()
     assert ours["OPTIMIZER_STATE"]["table.weight"]["step"] == 50
@@ -62,7 +76,9 @@ def test_killed_and_resumed_gives_the_same_bits(rank, unbroken, words, launch, t
     launch.torchrun(
         3, HYBRID, *words, "--epochs", 3, fault={"do": ["SIGKILL"], "rank": rank, "step": 12}
     ).fails()
-    assert "epoch 1 | train" not in launch.torchrun(3, HYBRID, *words, "--epochs", 3).succeeds().stdout
+    assert (
+        "epoch 1 | train" not in launch.torchrun(3, HYBRID, *words, "--epochs", 3).succeeds().stdout
+    )
     assert_same_run(tmp_path / "out", unbroken)
 
 
@@ -78,7 +94,9 @@ def test_a_resume_may_change_the_number_of_servers(words, launch, tmp_path):
     words = [*words, "--optimizer", "sgd"]
     launch.torchrun(3, HYBRID, *words, "--epochs", 2, "--out", "unbroken").succeeds()
     for epochs, servers in ((1, 3), (2, 2)):
-        launch.torchrun(2 + servers, HYBRID, *words, "--epochs", epochs, "--servers", servers).succeeds()
+        launch.torchrun(
+            2 + servers, HYBRID, *words, "--epochs", epochs, "--servers", servers
+        ).succeeds()
     assert [row["epoch"] for row in metrics(tmp_path / "out")] == [1, 2]
     assert_close(tmp_path / "out", tmp_path / "unbroken", 1e-5)
 
@@ -132,5 +150,7 @@ dist.recv, dist.broadcast = counted(dist.recv), counted(dist.broadcast)
     launch.torchrun(4, *words).succeeds()
     job = launch.torchrun(4, *words, patch={"code": code}).succeeds()
     state = 2 * 4 * 16384 * 64  # With Adagrad's sums.
-    shares = [sum(map(int, re.findall(rf"got {rank} (\d+)", job.stdout))) / state for rank in (1, 2, 3)]
+    shares = [
+        sum(map(int, re.findall(rf"got {rank} (\d+)", job.stdout))) / state for rank in (1, 2, 3)
+    ]
     assert shares == pytest.approx([0, 0.5, 0.5], abs=0.01)

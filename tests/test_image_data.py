@@ -9,16 +9,15 @@ import pytest
 import torch
 from PIL import Image
 
-from ddp_tutorial_series.support.errors import UsageError
-from ddp_tutorial_series.support.image_files import read_image
-from ddp_tutorial_series.support.images import load_data
+from ddp_tutorial_series.support.runtime import UsageError
+from ddp_tutorial_series.support.vision import load_images, read_image
 from harness.images import sample, write_folders, write_idx
 from harness.jobs import LESSON_1, LESSON_3, SERIES
 from harness.results import metrics, weights
 
 
 def load(path):
-    return load_data(Namespace(data=str(path), image_size=None, seed=0))
+    return load_images(Namespace(data=str(path), image_size=None, seed=0))
 
 
 @pytest.mark.parametrize("inside", [".", "raw", "MNIST/raw"])
@@ -34,18 +33,25 @@ def test_idx_layouts(inside, separator, zipped, tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_class_names_however_they_were_saved(encoding, tmp_path):
     names = [f"é {number}" for number in range(10)]
-    (write_idx(tmp_path, 50, 7) / "classes.txt").write_bytes("\r\n".join([*names, ""]).encode(encoding))
+    (write_idx(tmp_path, 50, 7) / "classes.txt").write_bytes(
+        "\r\n".join([*names, ""]).encode(encoding)
+    )
     assert load(tmp_path).classes == names
 
 
 def test_untidy_class_folders_train_a_resnet_and_predict(launch, tmp_path):
     write_folders(tmp_path / "data", 10)
-    launch.torchrun(2, LESSON_3, 1, "--data", "data", "--model", "resnet18", "--batch_size", 6).succeeds()
+    launch.torchrun(
+        2, LESSON_3, 1, "--data", "data", "--model", "resnet18", "--batch_size", 6
+    ).succeeds()
     out = tmp_path / "runs/multigpu_torchrun"
     classes = json.loads((out / "run.json").read_text())["classes"]
     assert classes == ["bag", "sneaker é", "trouser"] and metrics(out)[0]["test_count"] == 6
     assert (weights(out)["conv1.weight"].shape[1], len(weights(out)["fc.bias"])) == (3, 3)
-    assert launch.python(SERIES / "predict.py", out, "data/bag/1.JPG").succeeds().stdout.strip() in classes
+    assert (
+        launch.python(SERIES / "predict.py", out, "data/bag/1.JPG").succeeds().stdout.strip()
+        in classes
+    )
 
 
 @pytest.mark.parametrize("name", ["test", "Val"])
@@ -73,7 +79,9 @@ def test_an_image_is_read_as_a_viewer_shows_it(tmp_path):
     Image.fromarray(np.rot90(pixels)).save(tmp_path / "on its side.png", exif=turned)
     Image.fromarray(np.dstack([0 * pixels, 255 - pixels])).save(tmp_path / "black on clear.png")
     for path in tmp_path.iterdir():
-        torch.testing.assert_close(read_image(path, (1, 28, 28))[0], torch.tensor(pixels) / 127.5 - 1)
+        torch.testing.assert_close(
+            read_image(path, (1, 28, 28))[0], torch.tensor(pixels) / 127.5 - 1
+        )
 
 
 @pytest.mark.parametrize(
@@ -81,7 +89,9 @@ def test_an_image_is_read_as_a_viewer_shows_it(tmp_path):
 )
 def test_a_node_downloads_once(name, files, channels, mirror, launch, tmp_path):
     asked, options = mirror
-    launch.torchrun(3, LESSON_3, 1, "--data", name, "--batch_size", 8, "--out", "out", **options).succeeds()
+    launch.torchrun(
+        3, LESSON_3, 1, "--data", name, "--batch_size", 8, "--out", "out", **options
+    ).succeeds()
     # torchvision asks for a file twice: once to follow redirects, and once to fetch it.
     assert (len(set(asked)), len(asked)) == (files, 2 * files)
     assert weights(tmp_path / "out")["0.weight"].shape[1] == channels

@@ -9,15 +9,14 @@ import pytest
 import torch
 from PIL import Image
 
-from ddp_tutorial_series.support.errors import UsageError
-from ddp_tutorial_series.support.image_files import read_image
-from ddp_tutorial_series.support.images import load_data
+from ddp_tutorial_series.support.runtime import UsageError
+from ddp_tutorial_series.support.vision import load_images, read_image
 from harness.images import sample, write_idx
 from harness.jobs import LESSON_1, SERIES
 
 
 def load(path):
-    return load_data(Namespace(data=str(path), image_size=None, seed=0))
+    return load_images(Namespace(data=str(path), image_size=None, seed=0))
 
 
 def write(folder, count, suffix=".png", convert=lambda pixels: pixels, label=8):
@@ -90,7 +89,9 @@ def test_unlabelled_images_are_skipped_aloud(labelled, expected, tmp_path, capsy
     write_classes(tmp_path / "valid", 3) if labelled else write(tmp_path / "val/images", 2)
     assert sizes(load(tmp_path))[1:] == expected
     said = capsys.readouterr().out
-    assert "has no class folders" in said and re.search("left out: 7 images in .*test.*1 .txt files", said)
+    assert "has no class folders" in said and re.search(
+        "left out: 7 images in .*test.*1 .txt files", said
+    )
 
 
 DEPTHS = {
@@ -113,9 +114,14 @@ def test_deep_pixels_look_like_their_8_bit_originals(depth, tmp_path):
 
 
 def test_prediction_keeps_the_scale_of_training(launch, tmp_path):
-    for name, convert in (("dim", lambda p: p.astype(np.uint16) * 4), ("bright", DEPTHS["12 in 16 bits"])):
+    for name, convert in (
+        ("dim", lambda p: p.astype(np.uint16) * 4),
+        ("bright", DEPTHS["12 in 16 bits"]),
+    ):
         write(tmp_path / "data" / name, 40, ".tif", convert)
-    launch.python(LESSON_1, 8, "--data", "data", "--model", "mlp", "--batch_size", 8, "--out", "out").succeeds()
+    launch.python(
+        LESSON_1, 8, "--data", "data", "--model", "mlp", "--batch_size", 8, "--out", "out"
+    ).succeeds()
     assert json.loads((tmp_path / "out/run.json").read_text())["levels"] == {"I": [0, 4096]}
     files = ["data/dim/0.tif", "data/bright/0.tif"]
     assert launch.python(SERIES / "predict.py", "out", *files).succeeds().stdout == "dim\nbright\n"
@@ -132,7 +138,9 @@ def test_mixed_scales_are_refused(tmp_path):
 
 @pytest.mark.parametrize("ink", [0, 255])
 def test_a_drawing_on_transparency_shows(ink, tmp_path):
-    write(tmp_path / "a", 1, ".png", lambda alpha: np.dstack([np.full_like(alpha, ink)] * 3 + [alpha]))
+    write(
+        tmp_path / "a", 1, ".png", lambda alpha: np.dstack([np.full_like(alpha, ink)] * 3 + [alpha])
+    )
     images, labels = sample("train")
     seen = read_image(tmp_path / "a/0.png", (1, 28, 28)).numpy()
     assert abs(np.corrcoef(seen.ravel(), images[labels == 8][0].ravel())[0, 1]) > 0.99

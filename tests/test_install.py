@@ -1,4 +1,4 @@
-"""The `distributed-examples` command, from each kind of install, outside the checkout and with no network."""
+"""The `distributed-examples` command, from each kind of install, offline and outside the clone."""
 
 import os
 import re
@@ -17,7 +17,9 @@ from harness.results import metrics
 
 
 def call(*words, cwd=None):
-    done = subprocess.run(list(map(str, words)), cwd=cwd, capture_output=True, text=True, timeout=180)
+    done = subprocess.run(
+        list(map(str, words)), cwd=cwd, capture_output=True, text=True, timeout=180
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -42,7 +44,8 @@ def clone(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def wheel(clone):
-    call(sys.executable, "-m", "build", "--no-isolation", "--outdir", clone.parent, clone)  # From the sdist.
+    # From the sdist.
+    call(sys.executable, "-m", "build", "--no-isolation", "--outdir", clone.parent, clone)
     return next(clone.parent.glob("*.whl"))
 
 
@@ -63,7 +66,11 @@ def test_the_wheel_adds_one_top_level_name(wheel):
 
 @pytest.mark.parametrize("kind", ["wheel", "git", "editable"])
 def test_list_copy_and_run(kind, clone, wheel, small, small_text, small_table, launch, tmp_path):
-    source = {"wheel": [wheel], "git": [f"git+{clone.as_uri()}"], "editable": ["--editable", clone]}[kind]
+    source = {
+        "wheel": [wheel],
+        "git": [f"git+{clone.as_uri()}"],
+        "editable": ["--editable", clone],
+    }[kind]
     command = install(tmp_path / "environment", *source)
     no_torch = {"patch": {"code": "import sys; sys.modules['torch'] = None"}}
     listing = launch.command(command, "list", **no_torch).succeeds().stdout
@@ -75,7 +82,9 @@ def test_list_copy_and_run(kind, clone, wheel, small, small_text, small_table, l
     series = "ddp_tutorial_series"
     (tmp_path / "loop").symlink_to("loop")
     launch.command(command, "copy", series, "loop/mine", **no_torch).refuses("loop")
-    launch.command(command, "copy", series, "regression", "--task", "regression", **no_torch).succeeds()
+    launch.command(
+        command, "copy", series, "regression", "--task", "regression", **no_torch
+    ).succeeds()
     assert (tmp_path / "regression/task.py").read_bytes() == (
         clone / series / "tasks/regression.py"
     ).read_bytes()
@@ -83,7 +92,9 @@ def test_list_copy_and_run(kind, clone, wheel, small, small_text, small_table, l
     launch.command(command, "copy", series, "my copies/new", "--task", "x").refuses(
         "finetune, regression, text"
     )
-    launch.command(command, "copy", "rnn_rpc", "my copies/new", "--task", "text").refuses("Leave out --task")
+    launch.command(command, "copy", "rnn_rpc", "my copies/new", "--task", "text").refuses(
+        "Leave out --task"
+    )
     launch.command(command, "copy", "ddp_rpc", "my copies/rnn_rpc").refuses("exists already")
     launch.command(command, "copy", "nonsense", "new").refuses("no example 'nonsense'")
     launch.command(command, "run", "rnn_rpc", "nonsense.py").refuses("has no nonsense.py")
@@ -91,7 +102,9 @@ def test_list_copy_and_run(kind, clone, wheel, small, small_text, small_table, l
 
     if kind != "editable":
         launch.command(command, "run", "ddp_tutorial_series", 2, 1, "--data", small).succeeds()
-        launch.command(command, "run", "rnn_rpc", "--data", small_text, "--epochs", 1, forked={}).succeeds()
+        launch.command(
+            command, "run", "rnn_rpc", "--data", small_text, "--epochs", 1, forked={}
+        ).succeeds()
         for words in (
             ["llm_tutorial_series", "--data", small_text, "--steps", 1],
             ["ddp_rpc", "all_to_all.py", "--data", small_table, "--epochs", 1],
@@ -100,7 +113,10 @@ def test_list_copy_and_run(kind, clone, wheel, small, small_text, small_table, l
         ):
             job = launch.command(command, "run", *words, forked={}).succeeds()
             assert re.search("train loss|bandwidth", job.stdout)
-        assert [metrics(tmp_path / "runs" / out)[0]["world_size"] for out in ("multigpu_torchrun", "main")] == [
+        assert [
+            metrics(tmp_path / "runs" / out)[0]["world_size"]
+            for out in ("multigpu_torchrun", "main")
+        ] == [
             2,
             2,
         ]

@@ -15,19 +15,27 @@ QUICK = ["--megabytes", 1]
 def test_cpu_layouts_share_out_the_cores(processes, launch):
     report = json.loads(launch.torchrun(processes, LAUNCHER, *QUICK, "--json").succeeds().stdout)
     assert report["ok"] and list(report["checks"].values()) == [True] * 4
-    assert [core for rank in report["ranks"] for core in rank["cores"]] == sorted(os.sched_getaffinity(0))
+    assert [core for rank in report["ranks"] for core in rank["cores"]] == sorted(
+        os.sched_getaffinity(0)
+    )
     assert min(report["all_reduce"].values()) > 0
 
 
 def test_the_older_launcher(launch):
     flags = ["--nproc-per-node=2", f"--master-port={free_port()}"]
-    job = launch.python("-m", "torch.distributed.launch", *flags, LAUNCHER, *QUICK, cold=True).succeeds()
+    job = launch.python(
+        "-m", "torch.distributed.launch", *flags, LAUNCHER, *QUICK, cold=True
+    ).succeeds()
     assert job.stdout.count("ok  ") == 4 and job.stdout.count("local rank") == 1
 
 
 def test_two_hosts(hosts, launch):
     first, _ = all_succeed(launch.nodes([1, 2], LAUNCHER, *QUICK, "--json", hosts=hosts))
-    assert [(r["rank"], r["local_rank"]) for r in json.loads(first.stdout)["ranks"]] == [(0, 0), (1, 0), (2, 1)]
+    assert [(r["rank"], r["local_rank"]) for r in json.loads(first.stdout)["ranks"]] == [
+        (0, 0),
+        (1, 0),
+        (2, 1),
+    ]
 
 
 @pytest.mark.parametrize("script", [LAUNCHER, LESSON_4], ids=lambda path: path.stem)
@@ -47,7 +55,9 @@ def test_differing_versions(launch):
 
 
 def test_a_rank_that_never_arrives(launch):
-    stuck = {"code": "import time, torch; torch.distributed.rendezvous = lambda *a, **k: time.sleep(180)"}
+    stuck = {
+        "code": "import time, torch; torch.distributed.rendezvous = lambda *a, **k: time.sleep(180)"
+    }
     first, _ = launch.nodes([1, 1], LAUNCHER, "--timeout", 2, each=[{}, {"patch": stuck}])
     first.refuses("waited 2 s for rank 1")
 
@@ -59,10 +69,15 @@ def test_a_rank_that_never_arrives(launch):
             "real = dist.all_reduce; dist.all_reduce = lambda t: real(t.add_(dist.get_rank()))",
             "all-reduce gives",
         ),
-        ("torch.nn.parallel.DistributedDataParallel.forward = lambda self, x: self.module(x)", "a DDP step"),
+        (
+            "torch.nn.parallel.DistributedDataParallel.forward = lambda self, x: self.module(x)",
+            "a DDP step",
+        ),
         ("torch.nn.parallel.distributed._sync_module_states = lambda **_: None", "DDP gives"),
     ],
 )
 def test_a_wrong_result_fails_its_check(damage, check, launch):
-    job = launch.torchrun(2, LAUNCHER, patch={"code": f"import torch, torch.distributed as dist; {damage}"})
+    job = launch.torchrun(
+        2, LAUNCHER, patch={"code": f"import torch, torch.distributed as dist; {damage}"}
+    )
     assert f"FAILED {check}" in job.refuses("checks failed").stdout

@@ -11,7 +11,15 @@ import pytest
 import torch
 
 from harness.images import write_idx
-from harness.jobs import LESSON_1, LESSON_2, LESSON_3, LESSON_4, LESSON_5, SERIES, listening_addresses
+from harness.jobs import (
+    LESSON_1,
+    LESSON_2,
+    LESSON_3,
+    LESSON_4,
+    LESSON_5,
+    SERIES,
+    listening_addresses,
+)
 from harness.results import assert_close, metrics, snapshot, weights
 
 PLAIN = ["--optimizer", "sgd", "--dropout", 0]
@@ -38,9 +46,12 @@ def test_the_main_job_learns_and_writes_its_results(default_run):
         (epoch, 5000 // 64 * epoch, 2, 1000) for epoch in range(1, 6)
     ]
     assert all(row["samples_per_s"] > 0 and row["test_loss"] > 0 for row in rows)
-    lines = [line for line in job.stdout.splitlines() if not line.startswith("  step")]  # In a slow epoch only.
+    # In a slow epoch only.
+    lines = [line for line in job.stdout.splitlines() if not line.startswith("  step")]
     if torch.__version__ < "2.10":  # Its gloo announces every connection, and cannot be silenced.
-        lines = [line for line in lines if " | " in line or " images of " in line or " classes " in line]
+        lines = [
+            line for line in lines if " | " in line or " images of " in line or " classes " in line
+        ]
     assert lines[0] == "device cpu | backend gloo | world size 2 | global batch 64"
     assert lines[1] == "5000 + 1000 images of 1x28x28" and lines[2].endswith("Ankle boot 500+100")
     assert len(lines) == 8 and job.output == job.stdout
@@ -57,19 +68,31 @@ def test_predict_takes_a_directory_and_gives_probabilities(default_run, launch, 
         shutil.copytree(SERIES / "sample_data/images", tmp_path / "a/b").parent,
     ]
     (tmp_path / "a/notes.txt").touch()
-    expected = {f"{tmp_path}/a/b/{name.lower()}.png": name for name in ("Bag", "Sneaker", "Trouser")}
-    assert dict(line.split("\t") for line in launch.python(*predict).succeeds().stdout.splitlines()) == expected
-    rows = list(map(json.loads, launch.python(*predict, "--probabilities").succeeds().stdout.splitlines()))
+    expected = {
+        f"{tmp_path}/a/b/{name.lower()}.png": name for name in ("Bag", "Sneaker", "Trouser")
+    }
+    assert (
+        dict(line.split("\t") for line in launch.python(*predict).succeeds().stdout.splitlines())
+        == expected
+    )
+    rows = list(
+        map(json.loads, launch.python(*predict, "--probabilities").succeeds().stdout.splitlines())
+    )
     assert {row["input"]: row["label"] for row in rows} == expected
     for row in rows:
-        assert len(shares := row["probabilities"]) == 10 and max(shares, key=shares.get) == row["label"]
+        assert (
+            len(shares := row["probabilities"]) == 10
+            and max(shares, key=shares.get) == row["label"]
+        )
         assert sum(shares.values()) == pytest.approx(1, abs=1e-4)
     launch.python(*predict[:2], default_run[1]).refuses("no images in")
 
 
 def test_predict_names_each_image_and_draws_them(default_run, launch, tmp_path):
     images = [SERIES / f"sample_data/images/{name}.png" for name in ("trouser", "bag", "sneaker")]
-    job = launch.python(SERIES / "predict.py", default_run[1], *images, "--picture", "p.png").succeeds()
+    job = launch.python(
+        SERIES / "predict.py", default_run[1], *images, "--picture", "p.png"
+    ).succeeds()
     assert job.stdout.splitlines() == ["Trouser", "Bag", "Sneaker"]
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
     launch.python(SERIES / "predict.py", default_run[1], "missing.png").refuses("missing.png")
@@ -77,8 +100,12 @@ def test_predict_names_each_image_and_draws_them(default_run, launch, tmp_path):
 
 
 @pytest.mark.parametrize("processes", [1, 2, 3])
-@pytest.mark.parametrize("lesson", [LESSON_2, LESSON_3, LESSON_4, LESSON_5], ids=lambda path: path.stem)
-def test_any_number_of_processes_equals_one(lesson, processes, one_process, small, launch, tmp_path):
+@pytest.mark.parametrize(
+    "lesson", [LESSON_2, LESSON_3, LESSON_4, LESSON_5], ids=lambda path: path.stem
+)
+def test_any_number_of_processes_equals_one(
+    lesson, processes, one_process, small, launch, tmp_path
+):
     words = [2, "--data", small, "--batch-size", 24 // processes, *PLAIN, "--out", "out"]
     if lesson == LESSON_2:
         launch.python(lesson, *words, "--world_size", processes).succeeds()
@@ -102,7 +129,7 @@ def test_fewer_test_images_than_ranks(launch, tmp_path):
 
 
 def test_each_epoch_is_a_new_order_that_drops_only_its_tail():
-    from support.shuffle import shuffled_batches
+    from support.data import shuffled_batches
 
     first, second = (shuffled_batches(103, 10, 0, epoch) for epoch in (1, 2))
     assert len(set(first.flatten().tolist())) == 100 and not first.equal(second)
@@ -116,7 +143,9 @@ def test_copied_alone_two_runs_share_a_host_and_stay_on_loopback(launch, small, 
     pause = {"do": ["pause"], "step": 3, "rank": "all", "times": 2}
     jobs = [launch.command(*words, "--out", f"out {i}", fault=pause) for i in range(2)]
     for job in jobs:
-        assert listening_addresses(job.wait_for(r"fault in process (\d+)", times=2)) == {"127.0.0.1"}
+        assert listening_addresses(job.wait_for(r"fault in process (\d+)", times=2)) == {
+            "127.0.0.1"
+        }
     (tmp_path / "go").touch()
     for job in jobs:
         job.succeeds()
@@ -129,7 +158,9 @@ def test_a_terminal_gets_a_bar_and_tensorboard_gets_the_scores(launch, small, tm
     screen, terminal = pty.openpty()
     subprocess.run(["stty", "cols", "100", "rows", "24"], stdin=terminal, check=True)
     command = [sys.executable, LESSON_1, "1", "--data", small, "--out", "out", "--tensorboard"]
-    subprocess.run(command, cwd=tmp_path, env=launch.environment, stderr=terminal, check=True, timeout=120)
+    subprocess.run(
+        command, cwd=tmp_path, env=launch.environment, stderr=terminal, check=True, timeout=120
+    )
     os.close(terminal)
     assert b"0/18" in os.read(screen, 65536)
     os.close(screen)
@@ -140,7 +171,9 @@ def test_a_terminal_gets_a_bar_and_tensorboard_gets_the_scores(launch, small, tm
 @pytest.mark.quick
 def test_a_second_run_of_lesson_1_keeps_the_first(launch, small, tmp_path):
     for epochs in (2, 1):
-        launch.python(LESSON_1, epochs, "--data", small, "--model", "mlp", "--out", "out").succeeds()
+        launch.python(
+            LESSON_1, epochs, "--data", small, "--model", "mlp", "--out", "out"
+        ).succeeds()
     assert (len(metrics(tmp_path / "out")), len(metrics(tmp_path / "out/previous"))) == (1, 2)
 
 

@@ -1,4 +1,4 @@
-"""Input past a limit is refused before memory is spent on it, and a lack of memory gets one line."""
+"""Input past a limit is refused before it takes memory, and a lack of memory gets one line."""
 
 import gzip
 import struct
@@ -55,14 +55,20 @@ def test_gzip_is_not_unzipped_without_a_bound(launch, tmp_path):
     launch.python(LESSON_1, "--data", "data", **CAPPED).refuses("7,840,000,000 bytes", "4 GiB")
     (tmp_path / "text.gz").write_bytes(zeros)
     for script in (RNN, HYBRID):
-        launch.torchrun(2, script, "--data", "text.gz", **CAPPED).refuses("text.gz", "Give a part of it")
+        launch.torchrun(2, script, "--data", "text.gz", **CAPPED).refuses(
+            "text.gz", "Give a part of it"
+        )
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("shortage", ["torch.ones(1 << 40)", "raise torch.OutOfMemoryError('on the device')"])
+@pytest.mark.parametrize(
+    "shortage", ["torch.ones(1 << 40)", "raise torch.OutOfMemoryError('on the device')"]
+)
 def test_running_out_of_memory_names_the_flags(shortage, launch, tmp_path):
     folder = own_task(tmp_path, f"def losses(model, batch):\n    {shortage}")
-    launch.torchrun(2, folder / LESSON_3.name, **CAPPED).refuses("out of memory", "Lower --batch_size")
+    launch.torchrun(2, folder / LESSON_3.name, **CAPPED).refuses(
+        "out of memory", "Lower --batch_size"
+    )
 
 
 def test_a_snapshot_that_does_not_fit_is_not_called_damaged(launch, tmp_path):
@@ -81,5 +87,7 @@ zipfile.ZipFile.testzip = capped
     words = [own_task(tmp_path, ballast) / LESSON_3.name, "--batch_size", 600, "--out", "out"]
     launch.torchrun(1, *words, 1).succeeds()
     before = contents(tmp_path / "out")
-    job = launch.torchrun(1, *words, 2, patch={"code": cap}).refuses("not enough memory", "Keep the file")
+    job = launch.torchrun(1, *words, 2, patch={"code": cap}).refuses(
+        "not enough memory", "Keep the file"
+    )
     assert "damaged" not in job.output and contents(tmp_path / "out") == before

@@ -12,11 +12,11 @@ import torch.nn.functional as F
 from harness.jobs import ALONE, FSDP
 from harness.llamas import SENTENCES, in_transformers, write_examples
 from harness.results import metrics
-from llm_tutorial_series.support.errors import UsageError
-from llm_tutorial_series.support.layouts import Layout
-from llm_tutorial_series.support.sequences import Sequences, shuffled_place
-from llm_tutorial_series.support.token_files import tokenise
-from llm_tutorial_series.support.tokenizing import Bytes
+from llm_tutorial_series.support.language.layouts import Layout
+from llm_tutorial_series.support.language.sequences import Sequences, shuffled_place
+from llm_tutorial_series.support.language.token_files import tokenise
+from llm_tutorial_series.support.language.tokenizing import Bytes
+from llm_tutorial_series.support.runtime import UsageError
 
 
 def tokens(tmp_path, content, name="data.jsonl"):
@@ -37,7 +37,10 @@ def test_a_pass_over_text_predicts_each_token_once(tmp_path, monkeypatch):
     args = Namespace(seq_len=8, global_batch_size=8, accumulate=1, seed=0)
     data = Sequences(file, range(64), Layout(1, 1, 1, 1, 1, 1), "cpu", args)
     for position in (0, 8):
-        assert sorted(data.shuffled(position).pieces[0][1].flatten().tolist()) == [0, *range(33, 96)]
+        assert sorted(data.shuffled(position).pieces[0][1].flatten().tolist()) == [
+            0,
+            *range(33, 96),
+        ]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -57,8 +60,14 @@ def test_json_lines_however_they_were_saved(encoding, name, pack, tmp_path):
         ('{"text": "a"}\n\n{"text": "b"', "line 3: this is not a JSON object"),
         ('[{"text": "a"}]', "line 1: this is not a JSON object"),
         ('{"messages": []}', 'line 1: "text" is missing'),
-        ('{"prompt": "a", "completion": "b"}\n{"prompt": "a", "completion": 1}', 'line 2: "completion"'),
-        ('{"text": "a"}\n{"text": "a", "completion": "b"}', "line 2: the first line had no completion"),
+        (
+            '{"prompt": "a", "completion": "b"}\n{"prompt": "a", "completion": 1}',
+            'line 2: "completion"',
+        ),
+        (
+            '{"text": "a"}\n{"text": "a", "completion": "b"}',
+            "line 2: the first line had no completion",
+        ),
         ('{"text": "\\ud800"}', "line 1: it has half"),
         (b'{"text": "caf\xe9"}', "--encoding"),
     ],
@@ -71,10 +80,16 @@ def test_a_bad_line_is_named(content, cause, tmp_path):
 
 def test_the_cache_is_used_until_the_source_changes(tmp_path, capsys):
     first, times = tokens(tmp_path, "abc", "a.txt"), (tmp_path / "a.txt").stat()
-    assert tokens(tmp_path, "abc", "a.txt") == first and capsys.readouterr().out.count("Tokenising") == 1
+    assert (
+        tokens(tmp_path, "abc", "a.txt") == first
+        and capsys.readouterr().out.count("Tokenising") == 1
+    )
     (tmp_path / "a.txt").write_text("abd")
     os.utime(tmp_path / "a.txt", ns=(times.st_atime_ns, times.st_mtime_ns))
-    assert tokenise(tmp_path / "a.txt", None, Bytes(), tmp_path / "cache").tokens().tolist() == [0, *b"abd"]
+    assert tokenise(tmp_path / "a.txt", None, Bytes(), tmp_path / "cache").tokens().tolist() == [
+        0,
+        *b"abd",
+    ]
     os.truncate(first.path, 4)
     assert tokens(tmp_path, "abc", "a.txt").tokens().tolist() == [0, *b"abc"]
 
@@ -128,14 +143,27 @@ def test_only_completions_count_and_cuts_are_told(llama_job, launch, tmp_path):
     )
     assert cut and f"{cut} of the 20 examples" in job.stdout
     (tmp_path / "long.jsonl").write_text(json.dumps({"prompt": "word " * 99, "completion": "a"}))
-    launch.python(ALONE, *llama_job(), "--test_data", "long.jsonl").refuses("every prompt", "--seq_len")
+    launch.python(ALONE, *llama_job(), "--test_data", "long.jsonl").refuses(
+        "every prompt", "--seq_len"
+    )
 
 
 def test_ten_times_the_text_takes_the_same_memory(small_text, launch, tmp_path):
     peaks = []
     for times in (15, 150):
         (tmp_path / "t.txt").write_text("\n".join(SENTENCES * times))
-        words = ["--data", "t.txt", "--test_data", small_text, "--steps", 10, "--seq_len", 16, "--out", times]
+        words = [
+            "--data",
+            "t.txt",
+            "--test_data",
+            small_text,
+            "--steps",
+            10,
+            "--seq_len",
+            16,
+            "--out",
+            times,
+        ]
         launch.python(ALONE, *words).succeeds()
         peaks.append((row := metrics(tmp_path / str(times))[-1])["peak_memory_mb"])
         assert row["test_count"] == small_text.stat().st_size

@@ -8,9 +8,10 @@ import pytest
 
 from harness.jobs import ALONE, FSDP, LLM
 from harness.llamas import exported, in_transformers
-from llm_tutorial_series.support import model_directory
-from llm_tutorial_series.support.errors import UsageError
-from llm_tutorial_series.support.model_directory import INDEX, RECORD, install_export
+from llm_tutorial_series.support.language import model_directory
+from llm_tutorial_series.support.language.llama_config import INDEX
+from llm_tutorial_series.support.language.model_directory import RECORD, install_export
+from llm_tutorial_series.support.runtime import UsageError
 
 
 def files(directory):
@@ -39,24 +40,36 @@ def export(out, step):
 @pytest.mark.quick
 def test_notes_a_repository_and_a_base_model_outlast_three_exports(llama_job, launch, tmp_path):
     base = shutil.copytree(llama_job()[1], tmp_path / "model/base")
-    own = {"model/notes.md": b"mine", "model/.git/HEAD": b"ref", "previous/model/notes.md": b"older"}
-    own |= {"checkpoint.pt": b"another program's"} | {f"model/base/{n}": c for n, c in files(base).items()}
+    own = {
+        "model/notes.md": b"mine",
+        "model/.git/HEAD": b"ref",
+        "previous/model/notes.md": b"older",
+    }
+    own |= {"checkpoint.pt": b"another program's"} | {
+        f"model/base/{n}": c for n, c in files(base).items()
+    }
     write(tmp_path, own)
     norms = []
     for steps in (2, 4, 6, 8):
-        launch.torchrun(2, FSDP, *llama_job(), "--model", base, "--steps", steps, "--out", ".").succeeds()
+        launch.torchrun(
+            2, FSDP, *llama_job(), "--model", base, "--steps", steps, "--out", "."
+        ).succeeds()
         norms.append(exported(tmp_path)["model.norm.weight"])
         if steps == 2:
             write(tmp_path, {"snapshots/step-2/notes.md": b"a good one"})
     assert own.items() <= files(tmp_path).items()
     assert sorted(os.listdir(tmp_path / "snapshots")) == ["step-2", "step-6", "step-8"]
-    assert exported(tmp_path / "previous")["model.norm.weight"].equal(norms[2]) and not norms[2].equal(norms[3])
+    assert exported(tmp_path / "previous")["model.norm.weight"].equal(norms[2]) and not norms[
+        2
+    ].equal(norms[3])
     in_transformers(tmp_path / "model")
 
 
 def test_the_users_own_model_is_refused_before_any_training(llama_job, launch, tmp_path):
     before = files(shutil.copytree(llama_job()[1], tmp_path / "model"))
-    job = launch.torchrun(2, FSDP, *llama_job(), "--out", ".").refuses("model/config.json", "another --out")
+    job = launch.torchrun(2, FSDP, *llama_job(), "--out", ".").refuses(
+        "model/config.json", "another --out"
+    )
     assert files(tmp_path / "model") == before and "train loss" not in job.stdout
 
 
@@ -66,7 +79,9 @@ def test_a_run_may_not_start_from_what_it_would_replace(llama_job, launch, tmp_p
     shutil.rmtree(tmp_path / "out/snapshots")
     before = files(tmp_path / "out")
     for model in ("out/model", "out/previous/model"):
-        launch.python(ALONE, *llama_job(), "--model", model, "--out", "out").refuses("which it starts from")
+        launch.python(ALONE, *llama_job(), "--model", model, "--out", "out").refuses(
+            "which it starts from"
+        )
     assert files(tmp_path / "out") == before
 
 
@@ -126,4 +141,7 @@ def test_a_kill_after_any_move_is_mended_by_exporting_again(moves, tmp_path, mon
     for directory in (tmp_path / "model", tmp_path / "previous/model"):
         assert not (directory / INDEX).exists() or files(directory) in map(model_of, (1, 2, 3))
     export(tmp_path, 3)
-    assert (files(tmp_path / "model"), files(tmp_path / "previous/model")) == (model_of(3), model_of(2))
+    assert (files(tmp_path / "model"), files(tmp_path / "previous/model")) == (
+        model_of(3),
+        model_of(2),
+    )

@@ -1,4 +1,4 @@
-"""The language-model lessons lose nothing to a kill, a signal or a damaged snapshot, and never hang."""
+"""The language-model lessons survive a kill, a signal or a damaged snapshot, and never hang."""
 
 import json
 import random
@@ -18,14 +18,19 @@ def snapshots(out):
 
 
 def everything_in(out):
-    return {path: path.read_bytes() for path in out.rglob("*") if path.is_file() and "tokens" not in path.parts}
+    return {
+        path: path.read_bytes()
+        for path in out.rglob("*")
+        if path.is_file() and "tokens" not in path.parts
+    }
 
 
 def at_fsync(name, action):
     """`action` runs when a file whose path has `name` in it is synced."""
     code = "import os, signal\ndef fsync(file, real=os.fsync):\n"
     code += (
-        f"    if {name!r} in os.readlink(f'/proc/self/fd/{{file if type(file) is int else file.fileno()}}'):\n"
+        f"    if {name!r} in "
+        "os.readlink(f'/proc/self/fd/{file if type(file) is int else file.fileno()}'):\n"
     )
     return {"code": f"{code}        {action}\n    real(file)\nos.fsync = fsync"}
 
@@ -55,19 +60,25 @@ def test_a_finished_job_is_left_alone_or_extended(finished, words, launch):
     launch.torchrun(2, FSDP, *other_data).refuses("other data")
     assert everything_in(finished) == before
     launch.python(ALONE, *other_data, "--steps", 8, "--allow_changed_data").succeeds()
-    assert [row["step"] for row in metrics(finished)] == [3, 6, 8] and (finished / "previous/model").is_dir()
+    assert [row["step"] for row in metrics(finished)] == [3, 6, 8] and (
+        finished / "previous/model"
+    ).is_dir()
 
 
 def test_a_fresh_run_keeps_the_results_that_it_finds(finished, unbroken, words, launch):
     shutil.rmtree(finished / "snapshots")
     launch.torchrun(2, FSDP, *words, "--seed", 1).succeeds()
     assert_same_model(finished / "previous", unbroken, 0)
-    assert not exported(finished)["model.norm.weight"].equal(exported(unbroken)["model.norm.weight"])
+    assert not exported(finished)["model.norm.weight"].equal(
+        exported(unbroken)["model.norm.weight"]
+    )
 
 
 @pytest.mark.parametrize("file", ["step-4.tmp/__1", "step-4.tmp/progress", "model.tmp/model-00002"])
 def test_a_kill_while_writing(file, unbroken, words, launch, tmp_path):
-    launch.torchrun(2, FSDP, *words, patch=at_fsync(file, "os.kill(os.getpid(), signal.SIGKILL)")).fails(30)
+    launch.torchrun(
+        2, FSDP, *words, patch=at_fsync(file, "os.kill(os.getpid(), signal.SIGKILL)")
+    ).fails(30)
     assert (
         snapshots(out := tmp_path / "out") == ([2] if "step" in file else [4, 6])
         and not (out / "model").exists()
@@ -87,9 +98,9 @@ def test_training_goes_on_during_a_save(words, launch, tmp_path):
     wait = "[__import__('time').sleep(0.05) for _ in range(2000) if not os.path.exists('go')]"
     job = launch.torchrun(2, FSDP, *words, patch=at_fsync("step-2.tmp", wait), cold=True)
     job.wait_for(r"step 3 \| train loss")
-    assert snapshots(tmp_path / "out") == [] and listening_addresses(set(job.pids()) - {job.pid}) == {
-        "127.0.0.1"
-    }
+    assert snapshots(tmp_path / "out") == [] and listening_addresses(
+        set(job.pids()) - {job.pid}
+    ) == {"127.0.0.1"}
     (tmp_path / "go").touch()
     job.succeeds()
 
@@ -97,7 +108,10 @@ def test_training_goes_on_during_a_save(words, launch, tmp_path):
 @pytest.mark.quick
 def test_a_signal_in_an_evaluation(unbroken, words, launch, tmp_path):
     code = "import os, torch\ndef cat(*a, real=torch.cat, **k):\n"
-    code += "    if not torch.is_grad_enabled() and a[0][0].shape == (1,) and os.environ['RANK'] == '1':\n"
+    code += (
+        "    if not torch.is_grad_enabled() and a[0][0].shape == (1,) and os.environ['RANK'] == "
+        "'1':\n"
+    )
     code += "        os.kill(os.getpid(), 10)\n    return real(*a, **k)\ntorch.cat = cat"
     job = launch.torchrun(2, FSDP, *words, patch={"code": code}).fails(60)
     assert "SIGUSR1 and saved at step 3" in job.stdout and re.search(r"exitcode *: 75", job.output)
@@ -144,10 +158,13 @@ def test_a_loss_that_is_not_finite_is_never_saved(words, launch, tmp_path):
 @pytest.mark.parametrize(("script", "rank"), [(FSDP, 1), (PIPELINE, 0), (PIPELINE, 1)])
 @pytest.mark.parametrize("blow", ["SIGKILL", "SIGSTOP"])
 def test_a_dead_or_frozen_rank_on_another_node(script, rank, blow, words, launch):
-    jobs = launch.nodes([1, 1], script, *words, "--timeout", 10, fault={"do": [blow], "rank": rank, "step": 1})
+    jobs = launch.nodes(
+        [1, 1], script, *words, "--timeout", 10, fault={"do": [blow], "rank": rank, "step": 1}
+    )
     jobs[rank].wait_for("fault in")
     jobs[1 - rank].refuses(
-        *(["lost a peer"], ["timed out"])[blow == "SIGSTOP"], seconds=30 if blow == "SIGKILL" else 55
+        *(["lost a peer"], ["timed out"])[blow == "SIGSTOP"],
+        seconds=30 if blow == "SIGKILL" else 55,
     )
 
 
@@ -160,9 +177,13 @@ def test_two_hosts_need_a_shared_directory(hosts, unbroken, words, launch, tmp_p
 
 def test_a_snapshot_of_format_1_opens(launch, tmp_path):
     shutil.copytree(ROOT / "tests/fixtures/llm-format-1", tmp_path, dirs_exist_ok=True)
-    launch.torchrun(3, FSDP, *json.loads((tmp_path / "flags.json").read_text()), "--out", "out").succeeds()
+    launch.torchrun(
+        3, FSDP, *json.loads((tmp_path / "flags.json").read_text()), "--out", "out"
+    ).succeeds()
     expected = json.loads((tmp_path / "last_row.json").read_text())
-    assert metrics(tmp_path / "out")[-1]["test_loss"] == pytest.approx(expected["test_loss"], abs=1e-5)
+    assert metrics(tmp_path / "out")[-1]["test_loss"] == pytest.approx(
+        expected["test_loss"], abs=1e-5
+    )
 
 
 @pytest.mark.slow
@@ -174,7 +195,8 @@ def test_twenty_kills_at_random_moments(words, launch, tmp_path):
         job.wait_for(r"  step \d+ of")
         began, steps = time.monotonic(), chance.randint(1, 4)
         job.wait_for(r"  step \d+ of", times=1 + steps)
-        time.sleep(chance.random() * (time.monotonic() - began) / steps)  # Any moment of a step, at any speed.
+        # Any moment of a step, at any speed.
+        time.sleep(chance.random() * (time.monotonic() - began) / steps)
         job.kill()
         assert "damaged" not in job.stdout and (not step or f"step-{step}:" in job.stdout)
         in_a_save += any(out.glob("snapshots/.step*"))

@@ -60,25 +60,35 @@ def half_way(run, out):
     ("layout", "tied"),
     [
         *(
-            pytest.param(n, True, marks=[pytest.mark.quick] * (n in ("fsdp 3", "fsdp x tp", "pp x tp")))
+            pytest.param(
+                n, True, marks=[pytest.mark.quick] * (n in ("fsdp 3", "fsdp x tp", "pp x tp"))
+            )
             for n in list(LAYOUTS)[1:]
         ),
         *((name, False) for name in UNTIED),
     ],
 )
 def test_it_equals_one_process(layout, tied, finished):
-    (reference, norms), (out, our_norms) = finished("one process", tied, *SGD), finished(layout, tied, *SGD)
-    assert min(norms) > 0.5 and our_norms == pytest.approx(norms, rel=0.01)  # So every step was clipped.
+    (reference, norms), (out, our_norms) = (
+        finished("one process", tied, *SGD),
+        finished(layout, tied, *SGD),
+    )
+    # So every step was clipped.
+    assert min(norms) > 0.5 and our_norms == pytest.approx(norms, rel=0.01)
     assert_same_model(out, reference, 1e-4)
     in_transformers(out / "model")
 
 
 @pytest.mark.parametrize("layout", ["one process", "fsdp 3", "fsdp x tp", "pp x fsdp", "all three"])
-def test_a_resume_in_the_same_layout_gives_the_same_bits(layout, finished, llama_job, launch, tmp_path):
+def test_a_resume_in_the_same_layout_gives_the_same_bits(
+    layout, finished, llama_job, launch, tmp_path
+):
     unbroken = finished(layout, True)[0]
     assert (
         "Resuming"
-        in start(launch, layout, *llama_job(), "--out", half_way(unbroken, tmp_path / "out")).succeeds().stdout
+        in start(launch, layout, *llama_job(), "--out", half_way(unbroken, tmp_path / "out"))
+        .succeeds()
+        .stdout
     )
     assert_same_model(tmp_path / "out", unbroken, 0)
 
@@ -98,7 +108,9 @@ def test_a_job_moves_from_layout_to_layout(tied, layouts, finished, llama_job, l
     for layout in layouts[:-1]:
         job = start(launch, layout, *llama_job(tied), "--out", "out", fault=after_one_step)
         assert "Stopped by SIGTERM and saved" in job.fails().stdout
-    assert "Resuming" in start(launch, layouts[-1], *llama_job(tied), "--out", "out").succeeds().stdout
+    assert (
+        "Resuming" in start(launch, layouts[-1], *llama_job(tied), "--out", "out").succeeds().stdout
+    )
     assert_same_model(tmp_path / "out", finished("one process", tied)[0], 1e-4)
 
 

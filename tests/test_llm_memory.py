@@ -19,10 +19,13 @@ def peak(launch, ranks, script, *words):
     return float(job.wait_for(r"peaked at ([\d,]+) MB")[0].replace(",", ""))
 
 
-@pytest.mark.parametrize("saves", [[], ["--save_every_steps", 2]], ids=["at the end", "also in the background"])
+@pytest.mark.parametrize(
+    "saves", [[], ["--save_every_steps", 2]], ids=["at the end", "also in the background"]
+)
 def test_four_ranks_each_need_under_two_fifths(saves, words, launch):
     alone, each = (
-        peak(launch, *layout, *words, *saves, "--model", "100m") - peak(launch, *layout, *words, *saves)
+        peak(launch, *layout, *words, *saves, "--model", "100m")
+        - peak(launch, *layout, *words, *saves)
         for layout in ((1, ALONE), (4, FSDP))
     )
     print(f"{each:.0f} MB of {alone:.0f}: {each / alone:.2f}")

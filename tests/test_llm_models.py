@@ -20,7 +20,7 @@ LLAMA_3 |= dict(original_max_position_embeddings=32)
 LOGITS = """
 import sys, torch
 from llama import Config, Llama
-from support.model_source import fill_weights, read_model
+from support.language import fill_weights, read_model
 source = read_model(sys.argv[1])
 model = Llama(Config(**source.shape))
 fill_weights(dict(model.named_parameters()), source, 0)
@@ -30,11 +30,15 @@ torch.save(model(torch.arange(1, 300, 3).view(2, 50)).detach(), "logits.pt")
 
 def change_config(directory, *removed, **changes):
     config = json.loads((path := directory / "config.json").read_text())
-    path.write_text(json.dumps({key: value for key, value in config.items() if key not in removed} | changes))
+    path.write_text(
+        json.dumps({key: value for key, value in config.items() if key not in removed} | changes)
+    )
 
 
 def assert_same_logits(model, within, launch, tmp_path):
-    (script := tmp_path / "logits.py").write_text(f"import sys; sys.path.insert(0, {str(LLM)!r}){LOGITS}")
+    (script := tmp_path / "logits.py").write_text(
+        f"import sys; sys.path.insert(0, {str(LLM)!r}){LOGITS}"
+    )
     launch.python(script, model).succeeds(600)
     with torch.no_grad():
         theirs = in_transformers(model)[0](torch.arange(1, 300, 3).view(2, 50)).logits
@@ -54,7 +58,9 @@ def assert_same_logits(model, within, launch, tmp_path):
 def test_the_logits_are_those_of_transformers(options, launch, tmp_path):
     assert_same_logits(model := write_llama(tmp_path / "model", **options), 1e-4, launch, tmp_path)
     if "rope_parameters" in options:  # And with the keys of older files.
-        change_config(model, "rope_parameters", "num_key_value_heads", rope_theta=90.0, rope_scaling=LLAMA_3)
+        change_config(
+            model, "rope_parameters", "num_key_value_heads", rope_theta=90.0, rope_scaling=LLAMA_3
+        )
         assert_same_logits(model, 1e-4, launch, tmp_path)
 
 
@@ -64,7 +70,8 @@ def test_the_loss_by_pieces_is_cross_entropy():
     targets = torch.randint(50, (3, 100)).masked_fill(torch.rand(3, 100) < 0.3, -100)
     plain = F.cross_entropy(F.linear(*inputs).flatten(0, 1), targets.flatten(), reduction="sum")
     ours, theirs = (
-        [loss, *torch.autograd.grad(loss / 7, inputs)] for loss in (summed_loss(*inputs, targets)[0], plain)
+        [loss, *torch.autograd.grad(loss / 7, inputs)]
+        for loss in (summed_loss(*inputs, targets)[0], plain)
     )
     torch.testing.assert_close(ours, theirs)
 
@@ -85,7 +92,9 @@ def test_the_loss_by_pieces_is_cross_entropy():
     ],
     ids=str,
 )
-def test_a_model_that_we_would_compute_otherwise_is_refused(change, cause, llama_job, launch, tmp_path):
+def test_a_model_that_we_would_compute_otherwise_is_refused(
+    change, cause, llama_job, launch, tmp_path
+):
     change_config(shutil.copytree(llama_job(False)[1], tmp_path / "model"), **change)
     launch.python(ALONE, *llama_job(), "--model", "model").refuses(cause)
 
@@ -97,7 +106,9 @@ def test_missing_damaged_and_oversized_models(llama_job, launch, tmp_path):
         "cannot download no/one"
     )
     path = shutil.copytree(llama_job()[1], tmp_path / "model") / "model.safetensors"
-    save_file({name: weight.to(torch.int8) for name, weight in load_file(path).items()}, tmp_path / "ints")
+    save_file(
+        {name: weight.to(torch.int8) for name, weight in load_file(path).items()}, tmp_path / "ints"
+    )
     (tmp_path / "ints").replace(path)
     launch.python(GENERATE, "model").refuses("int8", "unquantized")
     path.write_bytes(path.read_bytes()[:-9])
@@ -107,10 +118,16 @@ def test_missing_damaged_and_oversized_models(llama_job, launch, tmp_path):
 
 @pytest.mark.parametrize(
     ("index", "cause"),
-    [(None, "holds no weights"), ({"weight_map": {}}, "holds no weights"), ({"metadata": {}}, "no weight_map")],
+    [
+        (None, "holds no weights"),
+        ({"weight_map": {}}, "holds no weights"),
+        ({"metadata": {}}, "no weight_map"),
+    ],
     ids=["no tensors", "an empty map", "no map"],
 )
-def test_a_model_without_weights_is_not_trained_from_scratch(index, cause, llama_job, launch, tmp_path):
+def test_a_model_without_weights_is_not_trained_from_scratch(
+    index, cause, llama_job, launch, tmp_path
+):
     model = shutil.copytree(llama_job()[1], tmp_path / "model")
     if index is None:
         save_file({}, model / "model.safetensors")
@@ -129,10 +146,16 @@ def test_tokenizers_1_gets_one_line(llama_job, launch):
 
 @pytest.mark.parametrize("pretrained", [True, False])
 @pytest.mark.quick
-def test_transformers_writes_the_same_text_from_an_export(pretrained, llama_job, small_text, launch, tmp_path):
+def test_transformers_writes_the_same_text_from_an_export(
+    pretrained, llama_job, small_text, launch, tmp_path
+):
     words = llama_job() if pretrained else ["--data", small_text, "--steps", 20, "--seq_len", 32]
-    job = launch.torchrun(2, FSDP, *words, "--out", "out", "--tensorboard", "--log_every", 2).succeeds()
-    ours = launch.python(GENERATE, "out", "--prompt", "the café", "--tokens", 20, "--temperature", 0).succeeds()
+    job = launch.torchrun(
+        2, FSDP, *words, "--out", "out", "--tensorboard", "--log_every", 2
+    ).succeeds()
+    ours = launch.python(
+        GENERATE, "out", "--prompt", "the café", "--tokens", 20, "--temperature", 0
+    ).succeeds()
     assert ours.stdout == greedy_text(tmp_path / "out/model", "the café", 20) + "\n"
     assert all(part in job.stdout for part in ("| lr ", "| grad norm ", " tokens/s | peak "))
     board = EventAccumulator(str(tmp_path / "out/tensorboard")).Reload()
@@ -171,16 +194,33 @@ torch.nn.Module.compile = functools.partialmethod(torch.nn.Module.compile, backe
 def test_compiled_layers_give_the_same_model(ranks, command, code, llama_job, launch, tmp_path):
     words = [*llama_job(), "--optimizer", "sgd", "--lr", 0.5, "--out"]
     launch.python(ALONE, *words, "plain").succeeds()
-    launch.torchrun(ranks, *command, *words, "compiled", "--compile", patch={"code": code}).succeeds(900)
+    launch.torchrun(
+        ranks, *command, *words, "compiled", "--compile", patch={"code": code}
+    ).succeeds(900)
     assert_same_model(tmp_path / "compiled", tmp_path / "plain", 1e-4)
 
 
 @pytest.mark.download
 def test_smollm2_in_and_out(small_text, launch, tmp_path):
     assert_same_logits(SMOL, 1e-3, launch, tmp_path)
-    words = ["--model", SMOL, "--data", small_text, "--steps", 6, "--eval_every", 1, "--warmup_steps", 2]
-    launch.torchrun(2, FSDP, *words, "--global_batch_size", 4, "--seq_len", 64, "--out", "out").succeeds(900)
-    assert metrics(tmp_path / "out")[-1]["test_loss"] < metrics(tmp_path / "out")[0]["test_loss"] - 0.1
+    words = [
+        "--model",
+        SMOL,
+        "--data",
+        small_text,
+        "--steps",
+        6,
+        "--eval_every",
+        1,
+        "--warmup_steps",
+        2,
+    ]
+    launch.torchrun(
+        2, FSDP, *words, "--global_batch_size", 4, "--seq_len", 64, "--out", "out"
+    ).succeeds(900)
+    assert (
+        metrics(tmp_path / "out")[-1]["test_loss"] < metrics(tmp_path / "out")[0]["test_loss"] - 0.1
+    )
     ours = launch.python(
         GENERATE, "out", "--prompt", "The sky is", "--tokens", 20, "--temperature", 0
     ).succeeds()

@@ -1,4 +1,4 @@
-"""No silent hang: a node that dies, freezes, is cut off or never comes ends the job, with the cause."""
+"""A node that dies, freezes, is cut off or never comes ends the job, with the cause."""
 
 import os
 import signal
@@ -23,7 +23,9 @@ def test_a_killed_node(small, launch):
 @pytest.mark.quick
 def test_a_frozen_worker(small, launch):
     fault = {"do": ["SIGSTOP"], "rank": 1, "step": 3}
-    job = launch.torchrun(2, LESSON_4, "--data", small, "--timeout", TIMEOUT, fault=fault, cold=True)
+    job = launch.torchrun(
+        2, LESSON_4, "--data", small, "--timeout", TIMEOUT, fault=fault, cold=True
+    )
     job.wait_for("fault")
     job.refuses("rank 0 timed out waiting for its peers at", "backward", seconds=TIMEOUT + 45)
 
@@ -47,8 +49,13 @@ def test_a_worker_that_never_arrives(launch, tmp_path):
 
 
 def test_a_launcher_that_never_arrives(launch):
-    """torchrun starts no worker until all nodes are there, so only its own limit can end this wait."""
-    flags = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}", "--rdzv-conf=timeout=2"]
+    """torchrun starts no worker until all nodes are there, so only its own limit ends this."""
+    flags = [
+        "--nnodes=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+        "--rdzv-conf=timeout=2",
+    ]
     assert "1/2 clients joined" in launch.torchrun(1, LESSON_4, flags=flags).fails(2 + 45).output
 
 
@@ -65,16 +72,30 @@ def fetch(self, index, fetch=Points.__getitem__):
     return fetch(self, index)
 Points.__getitem__ = fetch
 """
-    words = [own_task(tmp_path, fault) / LESSON_4.name, "--workers", 1, "--timeout", TIMEOUT, "--out", "out"]
+    words = [
+        own_task(tmp_path, fault) / LESSON_4.name,
+        "--workers",
+        1,
+        "--timeout",
+        TIMEOUT,
+        "--out",
+        "out",
+    ]
     launch.torchrun(1, *words).refuses(cause, "--workers", seconds=TIMEOUT + 45)
 
 
 @pytest.mark.parametrize("launcher", ["python", "spawn", "torchrun"])
 def test_a_launcher_that_is_killed_while_its_workers_import(launcher, launch):
-    words = {"python": [RNN, "--epochs", 1000], "spawn": [LESSON_2, 1000], "torchrun": [LESSON_4, 1000]}[
-        launcher
-    ]
-    job = launch.torchrun(2, *words, cold=True) if launcher == "torchrun" else launch.python(*words, cold=True)
+    words = {
+        "python": [RNN, "--epochs", 1000],
+        "spawn": [LESSON_2, 1000],
+        "torchrun": [LESSON_4, 1000],
+    }[launcher]
+    job = (
+        launch.torchrun(2, *words, cold=True)
+        if launcher == "torchrun"
+        else launch.python(*words, cold=True)
+    )
     until(lambda: len(job.pids()) >= 3 + (launcher == "spawn"), "the workers to start")
     os.kill(job.pid, signal.SIGKILL)
     until(lambda: not job.pids(), lambda: f"the workers of {job} to go", 60)

@@ -1,4 +1,7 @@
-"""The manual is true. A README's `bash` blocks are run, and its `sh` blocks need a cluster or a download."""
+"""The manual is true.
+
+A README's `bash` blocks are run, and its `sh` blocks need a cluster or a download.
+"""
 
 import itertools
 import re
@@ -12,8 +15,15 @@ import torch.distributed.run
 from harness.jobs import FOLDERS, ROOT, SERIES
 
 READMES = [ROOT / "README.md", *(ROOT / folder / "README.md" for folder in FOLDERS)]
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *READMES[1:], *ROOT.glob("*/sample_data/README.md")]
-SCRIPTS = [p for f in FOLDERS for p in sorted((ROOT / f).glob("*.py")) if '"__main__"' in p.read_text()]
+PAGES = [
+    *ROOT.glob("*.md"),
+    *ROOT.glob("docs/*.md"),
+    *READMES[1:],
+    *ROOT.glob("*/sample_data/README.md"),
+]
+SCRIPTS = [
+    p for f in FOLDERS for p in sorted((ROOT / f).glob("*.py")) if '"__main__"' in p.read_text()
+]
 SOURCES = [p for p in ROOT.glob("[a-z]*/**/*") if p.parts[len(ROOT.parts)] not in ("runs", "build")]
 
 
@@ -25,7 +35,9 @@ def shortened(words, folder):
     script = next((word for word in words if word.endswith(".py")), None)
     if words[0] == "bash" and not script:
         script = re.search(r"read_arguments (\S+)", (folder / words[1]).read_text())[1]
-    source = (folder / Path(words[1]).parent / script if words[0] == "bash" else folder / script).read_text()
+    source = (
+        folder / Path(words[1]).parent / script if words[0] == "bash" else folder / script
+    ).read_text()
     if "recipe.add_arguments" in source:
         return [*words, "--steps", "2", "--eval_every", "2"]
     if '"total_epochs"' not in source:
@@ -39,13 +51,22 @@ def shortened(words, folder):
 @pytest.mark.parametrize("readme", READMES, ids=name)
 def test_the_commands_run(readme, launch, tmp_path):
     for folder in [*FOLDERS, "tools"]:
-        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("runs", ".*"))
+        shutil.copytree(
+            ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("runs", ".*")
+        )
     cwd = tmp_path / readme.parent.relative_to(ROOT)
-    lines = "".join(re.findall(r"```bash\n(.*?)```", readme.read_text(), re.DOTALL)).replace("\\\n", " ")
+    lines = "".join(re.findall(r"```bash\n(.*?)```", readme.read_text(), re.DOTALL)).replace(
+        "\\\n", " "
+    )
     for line in lines.splitlines():
         words = shlex.split(line.removesuffix("&"), comments=True)
-        words = [str(p) for word in words for p in (sorted(cwd.glob(word)) if "*" in word else [word])]
-        words = [str(cwd / w) if w.endswith(".py") and words[0] != "bash" else w for w in shortened(words, cwd)]
+        words = [
+            str(p) for word in words for p in (sorted(cwd.glob(word)) if "*" in word else [word])
+        ]
+        words = [
+            str(cwd / w) if w.endswith(".py") and words[0] != "bash" else w
+            for w in shortened(words, cwd)
+        ]
         if words[0] == "bash":
             launch.command(*words, cwd=cwd, forked={})
         else:
@@ -64,11 +85,15 @@ def anchors(page):
 @pytest.mark.parametrize("page", PAGES, ids=name)
 def test_links_and_file_names_lead_somewhere(page):
     prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
-    for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\((?!https:)(.*?)\)", prose)):
+    for target, _, anchor in (
+        link.partition("#") for link in re.findall(r"\]\((?!https:)(.*?)\)", prose)
+    ):
         path = (page.parent / target).resolve() if target else page
         assert path.exists() and (not anchor or anchor in anchors(path)), f"{target}#{anchor}"
         if page in READMES[1:]:
-            assert path.is_relative_to(page.parent), f"{target} would be lost when the folder is copied"
+            assert path.is_relative_to(page.parent), (
+                f"{target} would be lost when the folder is copied"
+            )
     known = [str(path) for path in [*ROOT.iterdir(), *SOURCES]]
     known += ["/train.py"]  # The reader's own.
     for file in re.findall(r"(?<![\w/.-])(?:\./)?([\w/]+\.(?:py|sh|md|svg))\b", page.read_text()):
@@ -79,7 +104,9 @@ def test_links_and_file_names_lead_somewhere(page):
 def test_flags_are_documented_and_get_past_torchrun(script, launch):
     options = launch.python(script, "--help").succeeds().stdout.split("\noptions:")[1]
     spellings = [
-        re.findall(r"--[\w-]+", line.split("  ")[1]) for line in options.splitlines() if line[:4] == "  --"
+        re.findall(r"--[\w-]+", line.split("  ")[1])
+        for line in options.splitlines()
+        if line[:4] == "  --"
     ]
     assert spellings and "(default: " in options
     for flags in spellings:

@@ -43,7 +43,10 @@ def test_bad_arguments(words, cause, launch):
         (lambda content: HUGE_HEADER, "holds less"),
         (lambda content: gzip.compress(HUGE_HEADER), "holds less"),
         (lambda content: struct.pack(">4I", 0x803, 0, 28, 28), "no samples"),
-        (lambda content: struct.pack(">4I", 0x803, 1, 28, 28) + bytes(784), "one label for each image"),
+        (
+            lambda content: struct.pack(">4I", 0x803, 1, 28, 28) + bytes(784),
+            "one label for each image",
+        ),
     ],
 )
 def test_bad_idx_files(spoil, cause, launch, tmp_path):
@@ -55,14 +58,18 @@ def test_bad_idx_files(spoil, cause, launch, tmp_path):
 def test_an_image_that_only_a_loader_worker_finds_unreadable(launch, tmp_path):
     path = write_folders(tmp_path / "data", 8) / "bag/4.png"
     path.write_bytes(path.read_bytes()[:100])  # The header is whole.
-    launch.torchrun(2, LESSON_3, "--data", "data", "--batch_size", 3).refuses("bag/4.png", "damaged")
+    launch.torchrun(2, LESSON_3, "--data", "data", "--batch_size", 3).refuses(
+        "bag/4.png", "damaged"
+    )
 
 
 def test_wrong_launchers(launch):
     launch.python(LESSON_3).refuses("needs torchrun")
     launch.torchrun(2, LESSON_1).refuses("2 copies")
     launch.torchrun(2, LESSON_2).refuses("2 copies", "--world_size")
-    launch.torchrun(3, LESSON_4, "--global_batch_size", 2).refuses("--global_batch_size 2", "3 ranks")
+    launch.torchrun(3, LESSON_4, "--global_batch_size", 2).refuses(
+        "--global_batch_size 2", "3 ranks"
+    )
     launch.command("bash", SERIES / "run_example.sh", "lesson.py").refuses("no lesson.py")
     launch.command("bash", SERIES / "run_example.sh", 0).refuses("PROCESSES is 0")
 
@@ -73,7 +80,9 @@ def test_one_line_from_real_interpreters_too(launch):
 
 
 def test_a_bug_keeps_its_traceback(launch, small):
-    job = launch.torchrun(2, LESSON_3, "--data", small, fault={"do": ["raise"], "rank": 1, "step": 2}).fails()
+    job = launch.torchrun(
+        2, LESSON_3, "--data", small, fault={"do": ["raise"], "rank": 1, "step": 2}
+    ).fails()
     assert "ZeroDivisionError: a bug" in job.output and "optimizer.step()" in job.output
 
 
@@ -101,9 +110,13 @@ shell.run_cell("%run {LESSON_1} --lr 0")
 shell.run_cell("print('alive')")
 """
     job = launch.python("-c", cells, cold=True, env={"IPYTHONDIR": "."}).succeeds()
-    assert len(job.errors) == 2 and "missing does not exist" in job.errors[0] and "alive" in job.stdout
+    assert (
+        len(job.errors) == 2 and "missing does not exist" in job.errors[0] and "alive" in job.stdout
+    )
 
 
 def test_a_tilde_that_the_shell_left(small, launch, tmp_path):
-    launch.python(LESSON_1, 1, "--data", small, "--out=~/x", env={"HOME": tmp_path / "home"}).succeeds()
+    launch.python(
+        LESSON_1, 1, "--data", small, "--out=~/x", env={"HOME": tmp_path / "home"}
+    ).succeeds()
     assert (tmp_path / "home/x/checkpoint.pt").exists() and not (tmp_path / "~").exists()

@@ -42,7 +42,9 @@ def unbroken(launch_once, words):
     ids=["one worker", "all, at an epoch's last step", "twice"],
 )
 def test_a_signal_loses_no_step(lesson, signals, rank, step, unbroken, words, launch, tmp_path):
-    job = launch.torchrun(3, lesson, *words, fault={"do": signals, "rank": rank, "step": step}).fails()
+    job = launch.torchrun(
+        3, lesson, *words, fault={"do": signals, "rank": rank, "step": step}
+    ).fails()
     saved = snapshot(tmp_path / "out")["STEP"]
     assert saved in (step, step + 1) and re.search(r"exitcode *: 75", job.output)
     assert f"Stopped by {signals[0]} and saved at step {saved}. Run the same command" in job.stdout
@@ -68,7 +70,9 @@ real = dist.all_reduce
 dist.all_reduce = lambda *a, **k: (os.write(1, b"all-reduce\\n"), real(*a, **k))[1]
 """
     fault = {"do": ["SIGTERM"], "rank": 1, "step": 30}
-    job = launch.torchrun(2, LESSON_4, *words, "--timeout", 4, patch={"code": code}, fault=fault).fails()
+    job = launch.torchrun(
+        2, LESSON_4, *words, "--timeout", 4, patch={"code": code}, fault=fault
+    ).fails()
     assert re.search("saved at step 3[01]", job.stdout) and job.stdout.count("all-reduce") == 2
 
 
@@ -84,7 +88,10 @@ def test_a_signal_to_torchrun_reaches_the_workers(words, launch, tmp_path):
 def test_kill_in_mid_epoch(lesson, unbroken, words, launch, tmp_path):
     words = [*words, "--save_every_steps", 4]
     launch.torchrun(3, lesson, *words, fault={"do": ["SIGKILL"], "rank": 1, "step": 35}).fails()
-    assert (snapshot(tmp_path / "out")["EPOCHS_RUN"], snapshot(tmp_path / "out")["SAMPLES"]) == (1, 7 * 24)
+    assert (snapshot(tmp_path / "out")["EPOCHS_RUN"], snapshot(tmp_path / "out")["SAMPLES"]) == (
+        1,
+        7 * 24,
+    )
     launch.torchrun(3, LESSON_3, *words[:3], "--out", "out").refuses("mid-epoch")
     launch.torchrun(3, lesson, *words).succeeds()
     assert_same_run(tmp_path / "out", unbroken)
@@ -106,7 +113,9 @@ def test_two_hosts_equal_one_and_each_keeps_a_copy(unbroken, words, hosts, launc
 
 def test_a_shared_disk_has_one_writer(unbroken, words, launch, tmp_path):
     (tmp_path / "other name").symlink_to(tmp_path)
-    watch = "import os; real = os.replace; os.replace = lambda *paths: (print('renamed'), real(*paths))"
+    watch = (
+        "import os; real = os.replace; os.replace = lambda *paths: (print('renamed'), real(*paths))"
+    )
     each = [{}, {"words": ["--out", "other name/out"]}]
     jobs = all_succeed(launch.nodes([1, 2], LESSON_4, *words, each=each, patch={"code": watch}))
     assert ["renamed" in job.stdout for job in jobs] == [True, False]
@@ -116,7 +125,9 @@ def test_a_shared_disk_has_one_writer(unbroken, words, launch, tmp_path):
 @pytest.mark.parametrize("first_disk", ["lost", "stale"])
 def test_the_newest_snapshot_is_found_on_any_node(first_disk, unbroken, words, launch, tmp_path):
     each = [{"words": ["--out", name]} for name in "ab"]
-    for job in launch.nodes([2, 1], LESSON_4, *words, each=each, fault={"do": ["SIGTERM"], "step": 30}):
+    for job in launch.nodes(
+        [2, 1], LESSON_4, *words, each=each, fault={"do": ["SIGTERM"], "step": 30}
+    ):
         job.fails()
     shutil.rmtree(tmp_path / "a")
     if first_disk == "stale":
@@ -141,7 +152,9 @@ def test_two_nodes_then_one_then_two(small, hosts, launch, tmp_path):
     def start(host, **probes):
         flags = ["--nnodes=1:2", "--max-restarts=10", "--rdzv-backend=c10d", "--rdzv-id=job"]
         flags += [f"--rdzv-endpoint={hosts[0].address}:{port}", f"--local-addr={host.address}"]
-        flags += [f"--rdzv-conf=is_host={int(host is hosts[0])},last_call_timeout=3,keep_alive_interval=1"]
+        flags += [
+            f"--rdzv-conf=is_host={int(host is hosts[0])},last_call_timeout=3,keep_alive_interval=1"
+        ]
         env = {"GLOO_SOCKET_IFNAME": "eth0", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": 1}
         return launch.torchrun(1, LESSON_4, *words, flags=flags, host=host, env=env, **probes)
 
@@ -174,7 +187,10 @@ register_optimizer_step_post_hook(hold)
     assert "1" in sizes and sizes.count("2") >= 2
     for host in hosts:
         assert_close(host.directory / "out", tmp_path / "out", 1e-4)
-        assert [(r["epoch"], r["world_size"]) for r in metrics(host.directory / "out")] == [(1, 2), (2, 2)]
+        assert [(r["epoch"], r["world_size"]) for r in metrics(host.directory / "out")] == [
+            (1, 2),
+            (2, 2),
+        ]
 
 
 def test_a_damaged_copy_gives_way_to_another_nodes(unbroken, words, launch, tmp_path):
@@ -183,6 +199,8 @@ def test_a_damaged_copy_gives_way_to_another_nodes(unbroken, words, launch, tmp_
     for path in (tmp_path / "a").glob("snapshot*"):
         os.truncate(path, 1000)
     first, _ = all_succeed(launch.nodes([2, 1], LESSON_4, *words, each=each))
-    assert "a/snapshot.pt is damaged" in first.stdout and "Resuming from b/snapshot.pt" in first.stdout
+    assert (
+        "a/snapshot.pt is damaged" in first.stdout and "Resuming from b/snapshot.pt" in first.stdout
+    )
     for name in "ab":
         assert_same_run(tmp_path / name, unbroken)

@@ -1,7 +1,7 @@
 """Promise 2 for each folder, with each worker in an interpreter of its own.
 
-Most tests fork their workers, which then share the seed of `hash`. That would hide an order that depends on a
-set. rnn_rpc's test of this kind is in test_rnn.py, beside its reference.
+Most tests fork their workers, which then share the seed of `hash`. That would hide an order that
+depends on a set. rnn_rpc's test of this kind is in test_rnn.py, beside its reference.
 """
 
 import pytest
@@ -15,7 +15,8 @@ PLAIN = ["--optimizer", "sgd", "--dropout", 0]
 COLD = {"cold": True, "env": {"PYTHONHASHSEED": None}}
 DRAW = """
 import os, random, numpy, torch
-os.write(1, f"{torch.rand((), dtype=torch.float64).item()} {numpy.random.rand()} {random.random()}\\n".encode())
+first = torch.rand((), dtype=torch.float64).item()
+os.write(1, f"{first} {numpy.random.rand()} {random.random()}\\n".encode())
 """
 
 
@@ -31,21 +32,36 @@ def test_forked_workers_do_not_share_random_state(launch, tmp_path):
     ids=["ddp_tutorial_series", "parameter_server"],
 )
 def test_images(command, small, launch, tmp_path):
-    launch.python(LESSON_1, 2, "--data", small, *PLAIN, "--batch_size", 24, "--out", "one").succeeds()
-    launch.torchrun(*command, "--data", small, *PLAIN, "--batch_size", 12, "--out", "out", **COLD).succeeds()
+    launch.python(
+        LESSON_1, 2, "--data", small, *PLAIN, "--batch_size", 24, "--out", "one"
+    ).succeeds()
+    launch.torchrun(
+        *command, "--data", small, *PLAIN, "--batch_size", 12, "--out", "out", **COLD
+    ).succeeds()
     assert_close(tmp_path / "out", tmp_path / "one", 1e-4)
     assert metrics(tmp_path / "out")[-1]["step"] == 50
 
 
 def test_llm_tutorial_series(small_text, launch, tmp_path):
-    words = ["--data", small_text, "--seq_len", 32, "--steps", 6, "--optimizer", "sgd"]  # From new weights.
+    # From new weights.
+    words = ["--data", small_text, "--seq_len", 32, "--steps", 6, "--optimizer", "sgd"]
     launch.python(ALONE, *words, "--out", "one").succeeds()
     launch.torchrun(2, FSDP, *words, "--out", "out", **COLD).succeeds()
     assert_same_model(tmp_path / "out", tmp_path / "one", 1e-4)
 
 
 def test_ddp_rpc(small_table, launch, tmp_path):
-    words = ["--data", small_table, "--table_rows", 4099, "--embedding_dim", 16, "--epochs", 2, *PLAIN]
+    words = [
+        "--data",
+        small_table,
+        "--table_rows",
+        4099,
+        "--embedding_dim",
+        16,
+        "--epochs",
+        2,
+        *PLAIN,
+    ]
     launch.torchrun(3, HYBRID, *words, "--batch_size", 12, "--out", "out", **COLD).succeeds()
     assert_close(tmp_path / "out", in_one_process(tmp_path / "out").state_dict(), 1e-4)
 

@@ -32,7 +32,9 @@ def test_it_imports_only_torch():
 def test_alone_three_ranks_equal_one(launch, tmp_path):
     script, printed = shutil.copy(ONE_FILE, tmp_path), []
     for processes in (1, 3):
-        job = launch.torchrun(processes, script, 2, "--global_batch_size", 50, "--out", processes).succeeds()
+        job = launch.torchrun(
+            processes, script, 2, "--global_batch_size", 50, "--out", processes
+        ).succeeds()
         printed.append(re.findall(r"test loss (\S+) \| accuracy (\S+)%", job.stdout)[-1])
     assert_close(tmp_path / "3", tmp_path / "1", 1e-4)
     assert printed[0] == printed[1] and float(printed[0][1]) > 90
@@ -57,9 +59,14 @@ def test_it_resumes_to_the_same_bits(fault, step, unbroken, launch, tmp_path):
 
 @pytest.mark.parametrize("restarts", [2, pytest.param(10, marks=pytest.mark.slow)])
 def test_restarts_in_a_row(restarts, launch, tmp_path):
-    words, fault = [restarts + 1, *WORDS[1:]], {"do": ["SIGKILL"], "rank": 1, "step": 55, "times": restarts}
+    words, fault = (
+        [restarts + 1, *WORDS[1:]],
+        {"do": ["SIGKILL"], "rank": 1, "step": 55, "times": restarts},
+    )
     launch.torchrun(3, ONE_FILE, *words, "--out", "unbroken").succeeds()
-    job = launch.restarting(restarts, 3, ONE_FILE, *words, "--out", "out", fault=fault).succeeds(seconds=600)
+    job = launch.restarting(restarts, 3, ONE_FILE, *words, "--out", "out", fault=fault).succeeds(
+        seconds=600
+    )
     assert job.stdout.count("Resuming from") == job.stdout.count("fault in") == restarts
     assert_close(tmp_path / "out", tmp_path / "unbroken", 0)
 
@@ -71,14 +78,16 @@ def test_mistakes_leave_the_snapshot_alone(unbroken, launch, tmp_path):
     assert contents(tmp_path / "out") == before
 
 
-# What a user pastes in: real images with augmentation, a model with batch norm, and another scheduler.
+# What a user pastes in: real images with augmentation, a model with batch norm, and another
+# scheduler.
 FASHION = """
 import numpy
 class Images(Dataset):
     def __init__(self, split, augment):
         pixels = numpy.fromfile(f"{DATA}/{split}-images-idx3-ubyte", numpy.uint8, offset=16)
         self.images = torch.from_numpy(pixels).view(-1, 1, 28, 28) / 255
-        self.labels = numpy.fromfile(f"{DATA}/{split}-labels-idx1-ubyte", numpy.uint8, offset=8).tolist()
+        labels = numpy.fromfile(f"{DATA}/{split}-labels-idx1-ubyte", numpy.uint8, offset=8)
+        self.labels = labels.tolist()
         self.augment = augment
     def __len__(self):
         return len(self.labels)
@@ -107,7 +116,9 @@ def pasted(directory, *additions, scheduler=None, edits=()):
         assert source.count(old) == 1
         source = source.replace(old, new)
     if scheduler:
-        additions += (f"def make_scheduler(optimizer, steps_per_epoch, epochs):\n    return {scheduler}",)
+        additions += (
+            f"def make_scheduler(optimizer, steps_per_epoch, epochs):\n    return {scheduler}",
+        )
     (directory / "train.py").write_text("\n".join([source, *additions, start + ending]))
     return directory / "train.py"
 
@@ -119,7 +130,8 @@ def rate(out):
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_real_images_and_workers_through_a_signal_to_every_process(method, small, launch, tmp_path):
     setup = (
-        f"DATA, NORM = {str(small)!r}, nn.BatchNorm1d\nmultiprocessing.set_start_method({method!r}, force=True)"
+        f"DATA, NORM = {str(small)!r}, "
+        f"nn.BatchNorm1d\nmultiprocessing.set_start_method({method!r}, force=True)"
     )
     words = [
         3,
@@ -133,7 +145,9 @@ def test_real_images_and_workers_through_a_signal_to_every_process(method, small
     unbroken = launch.torchrun(*words, "--out", "unbroken").succeeds()
     assert float(re.findall(r"accuracy (\S+)%", unbroken.stdout)[-1]) > 50  # Guessing gets 10.
 
-    job = launch.torchrun(*words, "--workers", 1, "--out", "out", fault={"do": ["pause"], "step": 5}, cold=True)
+    job = launch.torchrun(
+        *words, "--workers", 1, "--out", "out", fault={"do": ["pause"], "step": 5}, cold=True
+    )
     job.wait_for("fault in")
     job.signal_workers("SIGTERM")
     (tmp_path / "go").touch()
@@ -148,7 +162,9 @@ def test_real_images_and_workers_through_a_signal_to_every_process(method, small
 def test_with_augmentation_three_ranks_equal_one(small, launch, tmp_path):
     script = pasted(tmp_path, f"DATA, NORM = {str(small)!r}, nn.LayerNorm", FASHION)
     for processes in (1, 3):
-        launch.torchrun(processes, script, 2, "--global_batch_size", 24, "--out", processes).succeeds()
+        launch.torchrun(
+            processes, script, 2, "--global_batch_size", 24, "--out", processes
+        ).succeeds()
     assert_close(tmp_path / "3", tmp_path / "1", 1e-4)
 
 
@@ -161,7 +177,9 @@ def test_an_error_in_a_loader_worker_ends_the_job(launch, tmp_path):
 
 def test_the_rate_falls_as_far_in_a_long_epoch_as_in_a_short_one(launch, tmp_path):
     for batch in (2, 600):
-        launch.torchrun(1, ONE_FILE, 1, "--global_batch_size", batch, "--lr", 0.002, "--out", batch).succeeds()
+        launch.torchrun(
+            1, ONE_FILE, 1, "--global_batch_size", batch, "--lr", 0.002, "--out", batch
+        ).succeeds()
         assert rate(tmp_path / str(batch)) == pytest.approx(0.95 * 0.002)
 
 
@@ -174,7 +192,9 @@ def test_a_loop_that_clears_its_gradients_last_resumes_to_the_same_bits(unbroken
     assert "note:" not in job.stdout
 
 
-@pytest.mark.parametrize("scheduler", [COSINE, ONE_CYCLE, LINEAR], ids=["cosine", "one cycle", "linear"])
+@pytest.mark.parametrize(
+    "scheduler", [COSINE, ONE_CYCLE, LINEAR], ids=["cosine", "one cycle", "linear"]
+)
 def test_more_epochs_stretch_the_schedule_and_say_so(scheduler, launch, tmp_path):
     script, stop = pasted(tmp_path, scheduler=scheduler), {"do": ["SIGTERM"], "step": 10}
     launch.torchrun(1, script, 2, "--out", "out").succeeds()
@@ -189,7 +209,9 @@ def test_more_epochs_stretch_the_schedule_and_say_so(scheduler, launch, tmp_path
 def test_a_nan_gradient_with_a_finite_loss_is_not_saved(unbroken, launch, tmp_path):
     before = contents(shutil.copytree(unbroken, tmp_path / "out"))
     step = "            optimizer.step()\n"
-    poison = "            if step == 4 * 48 - 1:\n                module[0].bias.grad[0] = torch.nan\n"
+    poison = (
+        "            if step == 4 * 48 - 1:\n                module[0].bias.grad[0] = torch.nan\n"
+    )
     script = pasted(tmp_path, edits=[(step, poison + step)])
     launch.torchrun(3, script, 4, *WORDS[1:], "--out", "out").refuses("no longer finite")
     assert contents(tmp_path / "out") == before
@@ -202,10 +224,14 @@ def test_a_released_snapshot_opens_whole_and_trains_on(launch, tmp_path):
     assert "Nothing to train" in launch.torchrun(2, ONE_FILE, 1, "--out", out).succeeds().stdout
     assert_close(out, saved["MODEL_STATE"], 0)
 
-    job = launch.torchrun(1, ONE_FILE, 2, "--out", out, fault={"do": ["SIGTERM"], "step": 1}).fails()
+    job = launch.torchrun(
+        1, ONE_FILE, 2, "--out", out, fault={"do": ["SIGTERM"], "step": 1}
+    ).fails()
     assert "the rate goes from 0.0121 to 0.019" in job.stdout and snapshot(out)["STEP"] == 51
     # One step on, the momentum is still mostly the saved one.
-    old, new = (each["OPTIMIZER_STATE"]["state"][0]["momentum_buffer"] for each in (saved, snapshot(out)))
+    old, new = (
+        each["OPTIMIZER_STATE"]["state"][0]["momentum_buffer"] for each in (saved, snapshot(out))
+    )
     assert torch.cosine_similarity(old.flatten(), new.flatten(), dim=0) > 0.5
     job = launch.torchrun(2, ONE_FILE, 2, "--out", out).succeeds()
     assert float(re.findall(r"accuracy (\S+)%", job.stdout)[-1]) > 90

@@ -1,4 +1,7 @@
-"""What users change in task.py works, or is refused in one line. Nothing is overwritten or ignored."""
+"""What users change in task.py works, or is refused in one line.
+
+Nothing is overwritten or ignored.
+"""
 
 import json
 import re
@@ -12,9 +15,10 @@ from harness.tasks import NESTED, own_task, with_task
 
 TWO_RATES = """
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-register_optimizer_step_pre_hook(lambda o, *_: print("rates", *(group["lr"] for group in o.param_groups)))
+register_optimizer_step_pre_hook(lambda o, *_: print("rates", *(g["lr"] for g in o.param_groups)))
 def build_optimizer(args, model):
-    groups = [{"params": model[0].parameters(), "lr": args.lr / 20}, {"params": model[2].parameters()}]
+    groups = [{"params": model[0].parameters(), "lr": args.lr / 20}]
+    groups += [{"params": model[2].parameters()}]
     return torch.optim.SGD(groups, args.lr)
 def schedule(args, done):
     return 1 - done
@@ -25,7 +29,7 @@ def add_arguments(parser, add=add_arguments):
     parser.may_change("lr", "weight_decay")
 """
 THREE_PARTS = """
-Points.__getitem__ = lambda self, index: (self.x[index], torch.ones(6, dtype=torch.bool), self.y[index])
+Points.__getitem__ = lambda self, i: (self.x[i], torch.ones(6, dtype=torch.bool), self.y[i])
 def forward(model, batch):
     x, mask, labels = batch
     return model(x * mask), labels
@@ -106,7 +110,8 @@ def stopped_and_resumed(run, changes, tmp_path):
     run(changes, *words, "--out", "unbroken", **options).succeeds()
     run(changes, *words, fault={"do": ["SIGTERM"], "step": 30}, **options).fails()
     saved = snapshot(tmp_path / "out")["STEP"]
-    assert saved in (30, 31)  # Another rank may have begun its next step by the time that the vote reaches it.
+    # Another rank may have begun its next step by the time that the vote reaches it.
+    assert saved in (30, 31)
     assert f"step {saved}" in run(changes, *words, "--workers", 1, **options).succeeds().stdout
     assert_same_run(tmp_path / "out", tmp_path / "unbroken")
 
@@ -125,10 +130,14 @@ def test_batch_norm_and_numpy_in_the_loss_resume_exactly(run, tmp_path):
 
 
 def rates(job):
-    return torch.tensor([[float(a), float(b)] for a, b in re.findall(r"rates (\S+) (\S+)", job.stdout)])
+    return torch.tensor(
+        [[float(a), float(b)] for a, b in re.findall(r"rates (\S+) (\S+)", job.stdout)]
+    )
 
 
-@pytest.mark.parametrize("lesson", [LESSON_1, LESSON_3, LESSON_4, LESSON_5], ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "lesson", [LESSON_1, LESSON_3, LESSON_4, LESSON_5], ids=lambda path: path.stem
+)
 def test_each_group_keeps_its_own_rate_under_the_schedule(lesson, run):
     job = run([TWO_RATES], 1, lesson=lesson, processes=1).succeeds()
     factors = 1 - torch.arange(75) * 8 / 607
@@ -138,14 +147,19 @@ def test_each_group_keeps_its_own_rate_under_the_schedule(lesson, run):
 def test_a_new_rate_takes_effect_in_each_group_at_a_resume(run):
     run([TWO_RATES, MAY_CHANGE], 1, processes=1).succeeds()
     job = run([TWO_RATES, MAY_CHANGE], 2, "--lr", 0.4, processes=1).succeeds()
-    assert rates(job)[0].tolist() == pytest.approx([0.01, 0.2]) and "--lr was 0.1, and is now 0.4" in job.stdout
+    assert (
+        rates(job)[0].tolist() == pytest.approx([0.01, 0.2])
+        and "--lr was 0.1, and is now 0.4" in job.stdout
+    )
 
 
 @pytest.mark.quick
 def test_a_changed_setting_is_refused_or_takes_effect(run, tmp_path):
     run([], 1).succeeds()
     before = contents(out := tmp_path / "out")
-    run([], 2, "--weight-decay", 0.5).refuses("--weight_decay 0.0, not 0.5", 'may_change("weight_decay")')
+    run([], 2, "--weight-decay", 0.5).refuses(
+        "--weight_decay 0.0, not 0.5", 'may_change("weight_decay")'
+    )
     assert contents(out) == before
 
     job = run([MAY_CHANGE], 2, "--weight_decay", 0.5).succeeds()
@@ -154,7 +168,10 @@ def test_a_changed_setting_is_refused_or_takes_effect(run, tmp_path):
     assert json.loads((out / "run.json").read_text())["settings"]["weight_decay"] == 0.5
     assert metrics(out)[1]["train_loss"] > metrics(out)[0]["train_loss"]
 
-    new_flag = 'add_arguments = lambda p, add=add_arguments: (add(p), p.add_argument("--new", default="a"))'
+    new_flag = (
+        "add_arguments = lambda p, add=add_arguments: "
+        '(add(p), p.add_argument("--new", default="a"))'
+    )
     run([MAY_CHANGE, new_flag], 3, "--new", "b").refuses("--new None, not b")
     run([MAY_CHANGE, new_flag], 3).succeeds()
 
@@ -172,9 +189,13 @@ Points.__init__ = build
 
     run([AUGMENTED], 1).succeeds()
     before = contents(tmp_path / "out")
-    run([AUGMENTED, relabelled(607)], 2).refuses("snapshot.pt is from other data (sample[1] differs)")
+    run([AUGMENTED, relabelled(607)], 2).refuses(
+        "snapshot.pt is from other data (sample[1] differs)"
+    )
     run([AUGMENTED, WEIGHTED], 2).refuses("other sampling weights")
-    run([AUGMENTED, relabelled(101, "os.environ['RANK'] == '1'")], 2).refuses("rank 1 has other data")
+    run([AUGMENTED, relabelled(101, "os.environ['RANK'] == '1'")], 2).refuses(
+        "rank 1 has other data"
+    )
     assert contents(tmp_path / "out") == before
     assert "held-out data has changed" in run([AUGMENTED, relabelled(101)], 2).succeeds().stdout
 
@@ -183,7 +204,8 @@ def test_any_score_is_recorded_and_one_that_is_not_a_number_stops_nothing(run, l
     scores = """
 import numpy
 def scores(totals, count):
-    return {"test_loss": totals["loss"] / count, "test_rmse": numpy.float32(0.5), "f1": float("nan")}
+    loss = totals["loss"] / count
+    return {"test_loss": loss, "test_rmse": numpy.float32(0.5), "f1": float("nan")}
 """
     for epochs in (1, 2):
         job = run([scores], epochs, "--tensorboard").succeeds()
@@ -196,7 +218,9 @@ def scores(totals, count):
 @pytest.mark.parametrize("error", ["RuntimeError", "BrokenPipeError"])
 def test_ones_own_error_is_not_taken_for_a_lost_peer(error, run):
     job = run([f"def load_data(args): raise {error}('Connection refused by my database')"]).fails()
-    assert f"{error}: Connection refused by my database" in job.output and "in load_data" in job.output
+    assert (
+        f"{error}: Connection refused by my database" in job.output and "in load_data" in job.output
+    )
     assert not job.errors
 
 
@@ -222,7 +246,10 @@ MISTAKES = {
         "each of the 99",
     ),
     "a mean": ("losses = lambda *a, each=losses: each(*a).mean()", "shape []", 'reduction="none"'),
-    "broadcast losses": ("losses = lambda *a, each=losses: each(*a) + torch.zeros(8, 1)", "shape [8, 8]"),
+    "broadcast losses": (
+        "losses = lambda *a, each=losses: each(*a) + torch.zeros(8, 1)",
+        "shape [8, 8]",
+    ),
     "totals of samples": (
         "totals = lambda *a: {'loss': losses(*a), 'right': 0}",
         "test_loss is not one number. Sum it over the samples",
@@ -231,8 +258,14 @@ MISTAKES = {
         "totals = lambda *a, others=totals: others(*a) | {'each': losses(*a)}",
         "totals() gave 'each' the shapes",
     ),
-    "a score called step": ("scores = lambda *a: {'test_loss': 1, 'step': 2}", "a score is called step"),
-    "a list as a score": ("scores = lambda *a: {'test_loss': 1, 'each': [1, 2]}", "each is not one number"),
+    "a score called step": (
+        "scores = lambda *a: {'test_loss': 1, 'step': 2}",
+        "a score is called step",
+    ),
+    "a list as a score": (
+        "scores = lambda *a: {'test_loss': 1, 'each': [1, 2]}",
+        "each is not one number",
+    ),
     "an object as a fact": (
         "load_data = lambda args: Data(Points(99), Points(9), facts={'a': F})",
         "the facts",
@@ -267,19 +300,24 @@ def test_the_readmes_own_data_learns_and_survives_a_signal_to_every_process(laun
     assert_same_run(tmp_path / "out", tmp_path / "unbroken")
     assert metrics(tmp_path / "out")[-1]["test_accuracy"] > 0.9
 
-    with_task(tmp_path, (folder / "task.py").read_text().replace("image, index % 2", "image, 1 - index % 2"))
+    with_task(
+        tmp_path,
+        (folder / "task.py").read_text().replace("image, index % 2", "image, 1 - index % 2"),
+    )
     launch.torchrun(*words, "--out", "out").refuses("other data")
 
 
 def test_the_readmes_lines_keep_an_average_of_the_weights(launch, tmp_path):
     script = own_task(tmp_path) / LESSON_3.name
-    build, update, restore, save = (line.split("  #")[0] for line in readme_block("ema =").splitlines())
+    build, update, restore, save = (
+        line.split("  #")[0] for line in readme_block("state.ema =").splitlines()
+    )
     source = script.read_text()
     for anchor, line in (
-        ("    progress = Progress()\n", build),
+        ("    restore(state, snapshots, args)\n", build),
         ("        out.log_epoch(progress)\n", update),
-        ("        progress = snapshots.resume(", restore),
-        ("        snapshots.save(snapshot)\n", save),
+        ("    state.progress = snapshots.resume(", restore),
+        ("    snapshots.save(snapshot)\n", save),
     ):
         assert source.count(anchor) == 1
         source = source.replace(anchor, f"{re.match(' *', anchor)[0]}{line}\n{anchor}")
@@ -290,7 +328,7 @@ def test_the_readmes_lines_keep_an_average_of_the_weights(launch, tmp_path):
     torch.testing.assert_close(*averages, atol=0, rtol=0)
     assert averages[0]["n_averaged"] == 3
 
-    script.write_text(source.replace(save, 'snapshot["EMA_STATE"] = ema'))
+    script.write_text(source.replace(save, 'snapshot["EMA_STATE"] = state.ema'))
     before = contents(tmp_path / "out")["snapshot.pt"]
     launch.torchrun(2, script, 4, "--out", "out").refuses("EMA_STATE could not be loaded again")
     assert contents(tmp_path / "out")["snapshot.pt"] == before

@@ -22,8 +22,13 @@ torch.nn.BatchNorm2d.train = lambda self, mode=True: torch.nn.Module.train(self,
 @pytest.mark.parametrize("name", READY)
 def test_all_five_lessons_agree_and_it_predicts(name, launch, tmp_path):
     folder, words = ready_task(name, tmp_path)
-    words, options = [2, *words, "--optimizer", "sgd", "--dropout", 0], {"patch": {"code": FIXED_BATCH_NORM}}
-    launch.python(folder / LESSON_1.name, *words, "--batch_size", 24, "--out", "one", **options).succeeds()
+    words, options = (
+        [2, *words, "--optimizer", "sgd", "--dropout", 0],
+        {"patch": {"code": FIXED_BATCH_NORM}},
+    )
+    launch.python(
+        folder / LESSON_1.name, *words, "--batch_size", 24, "--out", "one", **options
+    ).succeeds()
     for lesson in (LESSON_2, LESSON_3, LESSON_4, LESSON_5):
         more = ["--accumulate", 2, "--batch_size", 4] if lesson == LESSON_5 else ["--batch_size", 8]
         command = [
@@ -54,15 +59,22 @@ def test_a_kill_and_a_signal_change_no_bit(name, launch, tmp_path):
     launch.torchrun(3, folder / LESSON_3.name, *words, "--out", "unbroken").succeeds()
     steps = metrics(tmp_path / "unbroken")[0]["step"]
     words += ["--out", "out"]
-    launch.torchrun(3, folder / LESSON_3.name, *words, fault={"do": ["SIGKILL"], "step": steps + 1}).fails()
+    launch.torchrun(
+        3, folder / LESSON_3.name, *words, fault={"do": ["SIGKILL"], "step": steps + 1}
+    ).fails()
     assert "Resuming from" in launch.torchrun(3, folder / LESSON_3.name, *words).succeeds().stdout
     assert_same_run(tmp_path / "out", tmp_path / "unbroken")
 
     words = [3, folder / LESSON_4.name, *words]
     launch.torchrun(*words, "--out", "whole").succeeds()
-    launch.torchrun(*words, "--out", "stopped", fault={"do": ["SIGTERM"], "rank": 1, "step": 1}).fails()
+    launch.torchrun(
+        *words, "--out", "stopped", fault={"do": ["SIGTERM"], "rank": 1, "step": 1}
+    ).fails()
     assert (saved := snapshot(tmp_path / "stopped")["STEP"]) in (1, 2)
-    assert f"{24 * saved} samples done" in launch.torchrun(*words, "--out", "stopped").succeeds().stdout
+    assert (
+        f"{24 * saved} samples done"
+        in launch.torchrun(*words, "--out", "stopped").succeeds().stdout
+    )
     assert_same_run(tmp_path / "stopped", tmp_path / "whole")
 
 
@@ -70,8 +82,12 @@ def test_a_kill_and_a_signal_change_no_bit(name, launch, tmp_path):
 def test_finetune_starts_from_a_file_keeps_its_stem_and_has_two_rates(file, launch, tmp_path):
     folder, words = ready_task("finetune", tmp_path)
     given = torchvision.models.resnet18().state_dict()
-    torch.save(given, tmp_path / file) if file.endswith(".pt") else save_file(given, tmp_path / file)
-    launch.torchrun(2, folder / LESSON_3.name, 1, *words, "--batch_size", 8, "--weights", file).succeeds()
+    torch.save(given, tmp_path / file) if file.endswith(".pt") else save_file(
+        given, tmp_path / file
+    )
+    launch.torchrun(
+        2, folder / LESSON_3.name, 1, *words, "--batch_size", 8, "--weights", file
+    ).succeeds()
     out = tmp_path / "runs/multigpu_torchrun"
     for name, value in weights(out).items():
         if (name := name.removeprefix("backbone.")) in given:
@@ -79,10 +95,14 @@ def test_finetune_starts_from_a_file_keeps_its_stem_and_has_two_rates(file, laun
     backbone, head = snapshot(out)["OPTIMIZER_STATE"]["param_groups"]
     assert backbone["lr"] == pytest.approx(0.3 * head["lr"])
 
-    launch.python(folder / LESSON_1.name, *words, "--weights", file, "--model", "resnet34").refuses("resnet34")
+    launch.python(folder / LESSON_1.name, *words, "--weights", file, "--model", "resnet34").refuses(
+        "resnet34"
+    )
     (tmp_path / file).write_bytes(b"not weights")
     launch.python(folder / LESSON_1.name, *words, "--weights", file).refuses(file)
-    job = launch.python(folder / "predict.py", out, "photos/bag/0.png", "--probabilities").succeeds()
+    job = launch.python(
+        folder / "predict.py", out, "photos/bag/0.png", "--probabilities"
+    ).succeeds()
     assert list(json.loads(job.stdout)["probabilities"]) == ["bag", "sneaker é", "trouser"]
 
 
@@ -105,8 +125,14 @@ def test_text_learns_and_its_macro_f1_is_that_of_its_predictions(launch, tmp_pat
     texts, true = zip(*held_out, strict=True)
     said = launch.python(folder / "predict.py", "out", *texts).succeeds().stdout.splitlines()
     pairs = list(zip(said, true, strict=True))
-    f1 = [2 * pairs.count((name, name)) / (said.count(name) + true.count(name)) for name in {*said, *true}]
-    assert metrics(tmp_path / "out")[-1]["test_macro_f1"] == pytest.approx(np.mean(f1)) and np.mean(f1) > 0.5
+    f1 = [
+        2 * pairs.count((name, name)) / (said.count(name) + true.count(name))
+        for name in {*said, *true}
+    ]
+    assert (
+        metrics(tmp_path / "out")[-1]["test_macro_f1"] == pytest.approx(np.mean(f1))
+        and np.mean(f1) > 0.5
+    )
 
 
 @pytest.mark.parametrize(
@@ -121,19 +147,26 @@ def test_text_learns_and_its_macro_f1_is_that_of_its_predictions(launch, tmp_pat
 )
 def test_text_refuses_a_bad_table(content, cause, launch, tmp_path):
     (tmp_path / "t.csv").write_text(content)
-    launch.python(ready_task("text", tmp_path)[0] / LESSON_1.name, "--data", "t.csv").refuses("t.csv", cause)
+    launch.python(ready_task("text", tmp_path)[0] / LESSON_1.name, "--data", "t.csv").refuses(
+        "t.csv", cause
+    )
 
 
 def test_regression_scores_are_those_of_its_predictions(launch, tmp_path):
     folder, _ = ready_task("regression", tmp_path)
     x = np.random.default_rng(0).normal(size=(900, 3))
     y = np.stack([1000 + 5 * x[:, 0], x[:, 1] * x[:, 2]], axis=1)
-    x = np.column_stack([x + [1e9, 0, 0], np.ones(900)])  # Beyond float32, and a column that never varies.
+    # Beyond float32, and a column that never varies.
+    x = np.column_stack([x + [1e9, 0, 0], np.ones(900)])
     np.savez(tmp_path / "train.npz", x=x[:799], y=y[:799])
     np.savez(tmp_path / "test.npz", x=x[799:], y=y[799:])
-    launch.torchrun(2, folder / LESSON_3.name, "--data", "train.npz", "--test_data", "test.npz").succeeds()
+    launch.torchrun(
+        2, folder / LESSON_3.name, "--data", "train.npz", "--test_data", "test.npz"
+    ).succeeds()
     predict = [folder / "predict.py", out := tmp_path / "runs/multigpu_torchrun"]
-    said = np.loadtxt(launch.python(*predict, "test.npz").succeeds().stdout.splitlines(), delimiter=",")
+    said = np.loadtxt(
+        launch.python(*predict, "test.npz").succeeds().stdout.splitlines(), delimiter=","
+    )
     errors, row = np.square(said - y[799:]), metrics(out)[-1]
     assert row["test_rmse"] == pytest.approx(np.sqrt(errors.mean()), 1e-4)
     assert row["test_r2"] == pytest.approx(np.mean(1 - errors.mean(0) / y[799:].var(0)), 1e-4)

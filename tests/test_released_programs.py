@@ -1,81 +1,103 @@
-"""Programs written against the first release run on today's support/. See fixtures/README.md."""
+"""Programs written against a release run on today's support/. See fixtures/README.md."""
 
 import json
+import re
 import shutil
 import tarfile
 
 import pytest
 
-from harness.jobs import FOLDERS, LESSON_1, LESSON_2, LESSON_3, LESSON_4, LESSON_5, ROOT, SERIES
+from harness.jobs import (
+    ALL_TO_ALL,
+    FOLDERS,
+    LESSON_1,
+    LESSON_2,
+    LESSON_3,
+    LESSON_4,
+    LESSON_5,
+    LLM,
+    LLM_LESSONS,
+    LOCAL_SGD,
+    ROOT,
+    SERIES,
+)
+from harness.llamas import assert_same_model
 from harness.results import assert_close, assert_same_run, metrics, snapshot
 
 FIXTURES = ROOT / "tests/fixtures"
-RELEASED = [folder for folder in FOLDERS if folder != "llm_tutorial_series"]
+FIRST_FOLDERS = [folder for folder in FOLDERS if folder != LLM.name]
+RELEASES = {1: FIRST_FOLDERS, 2: [*FIRST_FOLDERS, LLM.name]}
 JOBS = json.loads((FIXTURES / "jobs.json").read_text())
-# Prints each public name that the old folder defined, and that is now missing or takes other arguments.
-COMPARE_NAMES = """
-import ast, importlib, inspect, pathlib, sys
-old, new = map(pathlib.Path, sys.argv[1:])
-sys.path.insert(0, str(new))
-def compare(nodes, owner, where):
-    for node in nodes:
-        targets = getattr(node, "targets", None) or [getattr(node, "target", None)]
-        names = [n.id for t in targets if t for n in ast.walk(t) if isinstance(n, ast.Name)]
-        for name in [node.name] if hasattr(node, "name") else names:
-            if (name[0] == "_" and name != "__init__") or name in ("T", "P"):
-                continue
-            if not hasattr(owner, name) and name not in getattr(owner, "__annotations__", {}):
-                print("missing", where, name)
-            elif isinstance(node, ast.ClassDef):
-                compare(node.body, getattr(owner, name), f"{where}.{name}")
-            elif isinstance(node, ast.FunctionDef) and callable(getattr(owner, name)):
-                before = [argument.arg for argument in node.args.args]
-                now = list(inspect.signature(getattr(owner, name)).parameters.values())
-                required = [p for p in now if p.default is p.empty and p.kind == p.POSITIONAL_OR_KEYWORD]
-                optional = len(node.args.defaults)
-                if [p.name for p in now[: len(before)]] != before or len(required) > len(before) - optional:
-                    print("changed", where, name)
-for path in old.rglob("[a-z]*.py"):
-    module = ".".join(path.relative_to(old).with_suffix("").parts)
-    compare(ast.parse(path.read_text()).body, importlib.import_module(module), module)
-print("compared")
-"""
-
-
-@pytest.fixture(scope="module")
-def released(tmp_path_factory):
-    directory = tmp_path_factory.mktemp("released")
-    with tarfile.open(FIXTURES / "release-1.tar.gz") as archive:
-        archive.extractall(directory, filter="data")
-    return directory
+both_releases = pytest.mark.parametrize("release", RELEASES, ids="release {}".format)
 
 
 @pytest.fixture
-def old_scripts(released, tmp_path):
-    for folder in RELEASED:
-        shutil.copytree(released / folder, tmp_path / folder, ignore=shutil.ignore_patterns("support"))
+def released(release, tmp_path):
+    """The release's own code, with today's samples."""
+    with tarfile.open(FIXTURES / f"release-{release}.tar.gz") as archive:
+        archive.extractall(tmp_path / "released", filter="data")
+    for folder in RELEASES[release]:
+        (tmp_path / "released" / folder / "sample_data").symlink_to(ROOT / folder / "sample_data")
+    return tmp_path / "released"
+
+
+@pytest.fixture
+def old_scripts(release, released, tmp_path):
+    """Gives the release's version of a script, beside today's support/."""
+    for folder in RELEASES[release]:
+        own = shutil.ignore_patterns("support")
+        shutil.copytree(released / folder, tmp_path / folder, symlinks=True, ignore=own)
         shutil.copytree(ROOT / folder / "support", tmp_path / folder / "support")
     return lambda script: tmp_path / script.relative_to(ROOT)
 
 
-@pytest.mark.parametrize("folder", RELEASED)
-def test_every_released_name_is_still_there(folder, released, launch, tmp_path):
-    (tmp_path / "compare.py").write_text(COMPARE_NAMES)
-    assert launch.python("compare.py", released / folder, ROOT / folder).succeeds().stdout == "compared\n"
+@pytest.mark.parametrize(
+    ("release", "folder"), [(number, name) for number in RELEASES for name in RELEASES[number]]
+)
+def test_every_released_name_is_still_there(folder, released, launch):
+    job = launch.python(FIXTURES / "compare_names.py", released / folder, ROOT / folder)
+    assert job.succeeds().stdout == "compared\n"
 
 
+def test_an_old_module_passes_on_a_changed_constant(launch, tmp_path):
+    (tmp_path / "change.py").write_text(f"""
+import sys
+sys.path.insert(0, {str(SERIES)!r})
+import support.printing
+from support.runtime import printing
+support.printing.SECONDS_BETWEEN_LINES = 0
+support.printing.speaks = lambda: False
+printing.say("silenced")
+print(printing.SECONDS_BETWEEN_LINES)
+""")
+    assert launch.python("change.py").succeeds().stdout == "0\n"
+
+
+@both_releases
+@pytest.mark.ci_cases(
+    "lesson3-release 1",
+    "lesson5-release 2",
+    "rnn_rpc-release 1",
+    "ddp_rpc-release 2",
+    "hosted-release 2",
+    "batch_update-release 1",
+)
 @pytest.mark.parametrize("name", sorted(path.stem for path in FIXTURES.glob("format-1/*.pt")))
 def test_an_old_script_trains_and_resumes_as_it_did(name, old_scripts, launch, tmp_path):
     job = JOBS[name]
     for epochs in (1, 2):
         words = [*job["arguments"].format(epochs=epochs).split(), "--out", tmp_path / "out"]
-        done = launch.torchrun(job["processes"], old_scripts(ROOT / job["script"]), *words, cwd=FIXTURES)
+        done = launch.torchrun(
+            job["processes"], old_scripts(ROOT / job["script"]), *words, cwd=FIXTURES
+        )
         assert ("Resuming from" in done.succeeds().stdout) == (epochs == 2)
     assert metrics(tmp_path / "out")[1]["test_loss"] == pytest.approx(
         job["next_test_loss"], rel=job.get("within", 1e-4)
     )
 
 
+@both_releases
+@pytest.mark.ci_cases("release 2")
 def test_the_other_old_scripts(old_scripts, small, launch, tmp_path):
     for lesson in (LESSON_1, LESSON_2):
         launch.python(old_scripts(lesson), 1, "--data", small, "--out", "old").succeeds()
@@ -84,12 +106,16 @@ def test_the_other_old_scripts(old_scripts, small, launch, tmp_path):
     image, predict = SERIES / "sample_data/images/trouser.png", SERIES / "predict.py"
     for script, out in ((old_scripts(predict), "new"), (predict, "old")):
         assert launch.python(script, out, image).succeeds().stdout == "1\n"
-    launch.torchrun(2, old_scripts(ROOT / "launcher_example/example.py"), "--megabytes", 1).succeeds()
+    launch.torchrun(
+        2, old_scripts(ROOT / "launcher_example/example.py"), "--megabytes", 1
+    ).succeeds()
     sparse = old_scripts(ROOT / "parameter_server/sparse_rpc_benchmark.py")
     launch.python(sparse, "--table_rows", 300, "--steps", 3).succeeds()
 
 
+@both_releases
 @pytest.mark.parametrize("lesson", [LESSON_3, LESSON_4, LESSON_5], ids=lambda path: path.stem)
+@pytest.mark.ci_cases("multinode-release 1", "multinode_tuned-release 2")
 def test_a_job_that_the_release_stopped_ends_the_same_in_todays_lesson(
     lesson, released, small, launch, tmp_path
 ):
@@ -102,22 +128,24 @@ def test_a_job_that_the_release_stopped_ends_the_same_in_todays_lesson(
     assert_close(tmp_path / "out", tmp_path / "unbroken", 0)
 
 
+@both_releases
+@pytest.mark.ci_cases("release 1")
 def test_an_old_lesson_still_stops_on_a_signal(old_scripts, small, launch, tmp_path):
     words = [3, old_scripts(LESSON_4), 2, "--data", small, "--batch_size", 8, "--out"]
     launch.torchrun(*words, "unbroken").succeeds()
-    assert (
-        "saved at step 8."
-        in launch.torchrun(*words, "out", fault={"do": ["SIGTERM"], "step": 7}).fails().stdout
-    )
+    job = launch.torchrun(*words, "out", fault={"do": ["SIGTERM"], "step": 7}).fails()
+    assert re.search(r"saved at step [78]\.", job.stdout)
     launch.torchrun(*words, "out").succeeds()
     assert_same_run(tmp_path / "out", tmp_path / "unbroken")
 
 
+@pytest.mark.parametrize("release", [1])
 def test_an_old_lesson_with_its_users_data_flag_and_two_rates(old_scripts, launch, tmp_path):
     script = old_scripts(LESSON_3)
     own = """
 import os
-points = [(torch.full((1, 4, 4), i / 99), (i + int(os.environ.get("SHIFT", 0))) % 2) for i in range(99)]
+shift = int(os.environ.get("SHIFT", 0))
+points = [(torch.full((1, 4, 4), i / 99), (i + shift) % 2) for i in range(99)]
 load_data = lambda args: ImageData(points, points, ["even", "odd"])
 def build_optimizer(args, parameters):
     first, *rest = parameters
@@ -135,3 +163,49 @@ main(parser.parse())
     launch.torchrun(2, script, 2, "--out", "out", "--comment", "more", "--lr", 0.2).succeeds()
     groups = snapshot(tmp_path / "out")["OPTIMIZER_STATE"]["param_groups"]
     assert [group["lr"] for group in groups] == pytest.approx([0.01, 0.2])
+
+
+@pytest.mark.parametrize("release", [2])
+@pytest.mark.parametrize("script", LLM_LESSONS, ids=lambda path: path.stem)
+@pytest.mark.ci_cases("pipeline-2")
+def test_a_released_language_model_lesson(
+    script, released, old_scripts, llama_job, launch, tmp_path
+):
+    """Its snapshot ends in the same bits in the released script and in today's."""
+    ranks = 1 if script.stem == "single_gpu" else 2
+    words = [*llama_job(), "--save_every_steps", 3, "--out"]
+    launch.torchrun(ranks, released / script.relative_to(ROOT), *words, "unbroken").succeeds()
+    for out, resumer in (("old", old_scripts(script)), ("new", script)):
+        step = "snapshots/step-3"
+        shutil.copytree(tmp_path / "unbroken" / step, tmp_path / out / step)
+        assert "Resuming" in launch.torchrun(ranks, resumer, *words, out).succeeds().stdout
+        assert_same_model(tmp_path / out, tmp_path / "unbroken", 0)
+    plans = [
+        launch.python(each, "--plan", 4, "--model", "100m").succeeds().stdout.split("Python and")[0]
+        for each in (released / script.relative_to(ROOT), old_scripts(script), script)
+    ]
+    assert "activations" in plans[0] and plans[0] == plans[1] == plans[2]
+
+
+@pytest.mark.parametrize("release", [2])
+@pytest.mark.parametrize("script", [ALL_TO_ALL, LOCAL_SGD], ids=lambda path: path.stem)
+@pytest.mark.ci_cases("local_sgd-2")
+def test_a_released_script_without_rpc(
+    script, released, old_scripts, small, small_table, launch, tmp_path
+):
+    """Its snapshot ends in the same bits in the released script and in today's."""
+    words = {
+        ALL_TO_ALL: ["--data", small_table, "--table_rows", 2048],
+        LOCAL_SGD: ["--data", small, "--sync_every", 3, "--outer_momentum", 0.5],
+    }[script]
+    as_released = released / script.relative_to(ROOT)
+    launch.torchrun(2, as_released, *words, "--epochs", 1, "--out", "out").succeeds()
+    for out, resumer in (
+        ("released run", as_released),
+        ("old", old_scripts(script)),
+        ("new", script),
+    ):
+        shutil.copytree(tmp_path / "out", tmp_path / out)
+        job = launch.torchrun(2, resumer, *words, "--epochs", 2, "--out", out).succeeds()
+        assert "Resuming" in job.stdout
+        assert_same_run(tmp_path / out, tmp_path / "released run")

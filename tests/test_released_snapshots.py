@@ -1,4 +1,7 @@
-"""Snapshots that a released format wrote must open in every later version. See fixtures/README.md."""
+"""Snapshots that a released format wrote must open in every later version.
+
+See fixtures/README.md.
+"""
 
 import json
 import shutil
@@ -34,13 +37,15 @@ def test_it_opens_whole_and_trains_on(saved, launch, tmp_path):
     run(epochs + 1)
     *earlier, last = rows = metrics(out)
     assert earlier[-1] == before["HISTORY"][-1] and last["step"] == snapshot(out)["STEP"]
-    assert [row["step"] for row in rows] == [rows[0]["step"] * (1 + epoch) for epoch in range(epochs + 1)]
+    assert [row["step"] for row in rows] == [
+        rows[0]["step"] * (1 + epoch) for epoch in range(epochs + 1)
+    ]
     # Only with all of the saved state does the next epoch come out as it did in an unbroken run.
     assert last["test_loss"] == pytest.approx(job["next_test_loss"], rel=job.get("within", 1e-4))
 
 
 def test_every_format_and_every_job_has_a_fixture():
-    from support.snapshot_format import FORMAT
+    from support.saving.snapshot_format import FORMAT
 
     paths = list(FIXTURES.glob("format-*/*.pt"))
     assert {torch.load(path)["FORMAT"] for path in paths} == set(range(1, FORMAT + 1))

@@ -19,7 +19,7 @@ def words(small):
 
 @pytest.fixture(scope="module")
 def unbroken(launch_once, words):
-    """Three ranks, where the order of additions matters, with dropout and Adam: 25 steps an epoch."""
+    """Three ranks, where the order of additions matters. Dropout, Adam, 25 steps an epoch."""
     launch_once.torchrun(3, LESSON_3, 3, *words).succeeds()
     return launch_once.directory / "out"
 
@@ -31,7 +31,9 @@ def finished(unbroken, tmp_path):
 
 @pytest.mark.quick
 def test_killed_and_resumed_gives_the_same_bits(unbroken, words, launch, tmp_path):
-    launch.torchrun(3, LESSON_3, 3, 2, *words, fault={"do": ["SIGKILL"], "rank": 1, "step": 60}).fails()
+    launch.torchrun(
+        3, LESSON_3, 3, 2, *words, fault={"do": ["SIGKILL"], "rank": 1, "step": 60}
+    ).fails()
     job = launch.torchrun(3, LESSON_3, 3, 2, *words).succeeds()
     assert "Resuming from out/snapshot.pt: 2 epochs" in job.stdout and "epoch 2 |" not in job.stdout
     assert_same_run(tmp_path / "out", unbroken)
@@ -112,7 +114,10 @@ def test_the_snapshot_before_stands_in_for_a_damaged_one(finished, unbroken, wor
     flip_a_bit(finished / "snapshot.pt")
     damaged = contents(finished)["snapshot.pt"]
     job = launch.torchrun(3, LESSON_3, 3, *words).succeeds()
-    assert "snapshot.pt is damaged" in job.stdout and "Resuming from out/snapshot.previous.pt" in job.stdout
+    assert (
+        "snapshot.pt is damaged" in job.stdout
+        and "Resuming from out/snapshot.previous.pt" in job.stdout
+    )
     assert contents(finished)["snapshot.damaged.pt"] == damaged
     assert_same_run(finished, unbroken)
 
@@ -129,7 +134,9 @@ def test_changed_data_is_carried_on_with_only_on_purpose(launch, tmp_path):
     spoiled = [tmp_path / "data/bag/4.png", tmp_path / "data/trouser/0.png"]
     for path in spoiled:
         os.truncate(path, 100)
-    job = launch.torchrun(2, LESSON_3, 2, *words, "--check_images").refuses("2 of 24", "--allow_changed_data")
+    job = launch.torchrun(2, LESSON_3, 2, *words, "--check_images").refuses(
+        "2 of 24", "--allow_changed_data"
+    )
     assert [job.stdout.count(str(path)) for path in spoiled] == [1, 1]
     for path in spoiled:
         path.unlink()
@@ -146,7 +153,9 @@ def test_another_job_cannot_take_over_a_snapshot(finished, words, launch, tmp_pa
     with open(other / "train-images-idx3-ubyte", "r+b") as file:
         file.seek(100)
         file.write(b"one image differs")
-    launch.torchrun(2, LESSON_3, 4, *with_value(words, "--data", other)).refuses("snapshot.pt", "other data")
+    launch.torchrun(2, LESSON_3, 4, *with_value(words, "--data", other)).refuses(
+        "snapshot.pt", "other data"
+    )
     launch.torchrun(2, LESSON_3, 4, *words, "--model", "mlp").refuses("snapshot.pt", "--model cnn")
     launch.python(LESSON_1, *words).refuses("snapshot.pt", "another job")
     assert contents(finished) == before

@@ -1,4 +1,4 @@
-"""Every RPC script, however it is started: no hang, no false success, and nothing off the machine."""
+"""However an RPC script is started: no hang, no false success, and nothing off the machine."""
 
 import os
 import signal
@@ -8,7 +8,16 @@ from pathlib import Path
 
 import pytest
 
-from harness.jobs import BATCH_UPDATE, HOSTED, HYBRID, RNN, SPARSE, all_succeed, free_port, listening_addresses
+from harness.jobs import (
+    BATCH_UPDATE,
+    HOSTED,
+    HYBRID,
+    RNN,
+    SPARSE,
+    all_succeed,
+    free_port,
+    listening_addresses,
+)
 from harness.results import assert_same_run, metrics
 
 TIMEOUT = 6
@@ -18,7 +27,9 @@ TRAINER = {RNN: 0, HYBRID: 1, HOSTED: 2, BATCH_UPDATE: 2, SPARSE: 2}
 
 
 def scripts(*chosen):
-    return pytest.mark.parametrize("script", chosen or PROCESSES, ids=lambda p: f"{p.parent.name}/{p.name}")
+    return pytest.mark.parametrize(
+        "script", chosen or PROCESSES, ids=lambda p: f"{p.parent.name}/{p.name}"
+    )
 
 
 @pytest.fixture
@@ -91,7 +102,11 @@ torch.distributed.autograd.backward = lambda *_, **__: [time.sleep(0.05) for _ i
 torch.autograd.grad = torch.distributed.autograd.backward
 """
     job = launch.torchrun(2, script, *words, "--timeout", TIMEOUT, patch={"code": code})
-    job.refuses("no progress", "autograd.grad(" if script == BATCH_UPDATE else "backward", seconds=TIMEOUT + 45)
+    job.refuses(
+        "no progress",
+        "autograd.grad(" if script == BATCH_UPDATE else "backward",
+        seconds=TIMEOUT + 45,
+    )
 
 
 def cpu_seconds(pids):
@@ -123,7 +138,9 @@ def test_an_epoch_may_outlast_the_timeout(script, words, launch, tmp_path):
 @scripts(HYBRID)
 def test_torchrun_restarts_it(script, words, launch, tmp_path):
     launch.torchrun(3, script, *words, "--out", "unbroken").succeeds()
-    job = launch.restarting(1, 3, script, *words, fault={"do": ["SIGKILL"], "rank": 2, "step": 12}).succeeds()
+    job = launch.restarting(
+        1, 3, script, *words, fault={"do": ["SIGKILL"], "rank": 2, "step": 12}
+    ).succeeds()
     assert "Resuming from" in job.stdout
     assert_same_run(tmp_path / "out", tmp_path / "unbroken")
 
@@ -139,7 +156,12 @@ def test_two_hosts_equal_one(script, words, hosts, launch, tmp_path):
 def test_by_hand_on_two_hosts(script, words, hosts, launch):
     words = [*words, "--world_size", 2, "--master_addr", hosts[0].address]
     env = {"GLOO_SOCKET_IFNAME": "eth0"}
-    all_succeed([launch.python(script, *words, "--rank", rank, host=hosts[rank], env=env) for rank in (1, 0)])
+    all_succeed(
+        [
+            launch.python(script, *words, "--rank", rank, host=hosts[rank], env=env)
+            for rank in (1, 0)
+        ]
+    )
     assert len(metrics(hosts[0].directory / "out")) == 2
 
 
@@ -160,7 +182,9 @@ def test_mistakes_in_starting(launch):
         )
         job.refuses(f"waited 1 s for rank {1 - rank}")
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        launch.python(HOSTED, "--rank", 0, "--master_port", taken.getsockname()[1]).refuses("--master_port")
+        launch.python(HOSTED, "--rank", 0, "--master_port", taken.getsockname()[1]).refuses(
+            "--master_port"
+        )
     launch.torchrun(3, RNN).refuses("not 3 processes")
     launch.torchrun(2, HYBRID, "--servers", 2).refuses("no trainer")
     launch.torchrun(2, SPARSE, "--servers", 2).refuses("no trainer")

@@ -18,7 +18,12 @@ print("unigram perplexity 122")
 def test_every_script_is_run():
     from tools.run_examples import EXAMPLES
 
-    scripts = {p for folder in FOLDERS for p in (ROOT / folder).glob("*.py") if '"__main__"' in p.read_text()}
+    scripts = {
+        p
+        for folder in FOLDERS
+        for p in (ROOT / folder).glob("*.py")
+        if '"__main__"' in p.read_text()
+    }
     assert {ROOT / example.folder / example.script for example in EXAMPLES} == scripts
 
 

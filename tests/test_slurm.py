@@ -1,4 +1,4 @@
-"""slurm/sbatch_run.sh under real Slurm on one node, and with stand-ins for Slurm's commands on two."""
+"""slurm/sbatch_run.sh under real Slurm on one node, and with stand-ins for Slurm on two."""
 
 import shutil
 
@@ -11,16 +11,21 @@ def test_a_warned_job_saves_is_requeued_and_finishes(small, launch, tmp_path):
     folder = shutil.copytree(SERIES, tmp_path / "my folder")
     words = [12, "--data", small, "--out", "out $1 'x'"]
     with one_node_cluster(launch) as cluster:
-        submit = cluster.start("sbatch", "--parsable", "--nodes=1", "slurm/sbatch_run.sh", *words, cwd=folder)
+        submit = cluster.start(
+            "sbatch", "--parsable", "--nodes=1", "slurm/sbatch_run.sh", *words, cwd=folder
+        )
         job = submit.succeeds().stdout.strip()
         log = folder / f"slurm-{job}.out"
-        until(lambda: log.exists() and "epoch 1 | train" in log.read_text(), lambda: f"training: {launch.jobs}")
+        until(
+            lambda: log.exists() and "epoch 1 | train" in log.read_text(),
+            lambda: f"training: {launch.jobs}",
+        )
 
         cluster.ask("scancel", "--batch", "--signal=USR1", job)  # What --signal=B:USR1@120 sends.
         until(lambda: cluster.state(job) == "PENDING", log.read_text, 90)
         assert "Stopped by SIGTERM and saved at step" in log.read_text()
-        # Cut Slurm's two-minute delay short. Not to nothing: it takes a launch in the same second as the
-        # requeue for the old one, and refuses it with "Job credential revoked".
+        # Cut Slurm's two-minute delay short. Not to nothing: it takes a launch in the same second
+        # as the requeue for the old one, and refuses it with "Job credential revoked".
         cluster.ask("scontrol", "update", f"JobId={job}", "StartTime=now+5")
         until(lambda: cluster.state(job) in ("COMPLETED", "FAILED"), log.read_text)
         assert cluster.state(job) == "COMPLETED", launch.jobs
@@ -51,7 +56,11 @@ SLURMD_NODENAME=b nsenter --net=/run/netns/{second.name} "$@" &
         (tmp_path / "bin" / name).chmod(0o755)
     slurm = dict(JOB_ID=1, JOB_NUM_NODES=2, JOB_NODELIST="a,b", NTASKS_PER_NODE=2, CPUS_PER_TASK=3)
     env = {f"SLURM_{name}": value for name, value in slurm.items()}
-    env |= {"SLURMD_NODENAME": "a", "SCRIPT": LESSON_4, "PATH": f"{tmp_path}/bin:{launch.environment['PATH']}"}
+    env |= {
+        "SLURMD_NODENAME": "a",
+        "SCRIPT": LESSON_4,
+        "PATH": f"{tmp_path}/bin:{launch.environment['PATH']}",
+    }
     patch = {"code": "import socket; socket.gethostname = socket.getfqdn = lambda *_: 'localhost'"}
     words = ["bash", SERIES / "slurm/sbatch_run.sh", 1, "--data", small, "--out", "out"]
     job = launch.command(*words, host=first, env=env, patch=patch).succeeds()

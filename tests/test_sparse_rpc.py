@@ -10,8 +10,8 @@ import torch
 from harness.jobs import SPARSE
 
 SMALL = ["--table_rows", 300, "--batch_size", 16, "--steps", 20, "--warm_up", 2, "--out", "out"]
-# Runs the benchmark on chosen ids, and keeps the weights. Steps cycle through repeated ids, ids that no
-# other trainer has, none on one trainer, and none at all.
+# Runs the benchmark on chosen ids, and keeps the weights. Steps cycle through repeated ids, ids
+# that no other trainer has, none on one trainer, and none at all.
 WITH_CHOSEN_IDS = """
 import torch
 import sparse_rpc_benchmark as benchmark
@@ -48,7 +48,18 @@ def report(tmp_path):
 def test_the_hook_equals_dense_all_reduce(trainers, servers, launch, tmp_path):
     script = shutil.copytree(SPARSE.parent, tmp_path / "copy") / "chosen.py"
     script.write_text(WITH_CHOSEN_IDS)
-    words = [*SMALL, "--tables", 2, "--servers", servers, "--lr", 0.1, "--trainer", "ddp", "ddp_sparse_rpc"]
+    words = [
+        *SMALL,
+        "--tables",
+        2,
+        "--servers",
+        servers,
+        "--lr",
+        0.1,
+        "--trainer",
+        "ddp",
+        "ddp_sparse_rpc",
+    ]
     launch.torchrun(trainers + servers, script, *words).succeeds()
     for rank in range(servers, servers + trainers):
         saved = torch.load(tmp_path / f"rank{rank}")
@@ -72,7 +83,8 @@ def test_the_servers_memory_is_flat_over_1000_steps(launch):
     words = ["--trainer", "ddp_sparse_rpc", "--steps", 1000, "--warm_up", 0, "--batch_size", 128]
     job = launch.torchrun(3, SPARSE, *words, patch={"code": WATCH_SERVER}).succeeds()
     early, late = map(int, re.findall(r"resident pages (\d+)", job.stdout))
-    assert (late - early) * 4096 < 30e6  # Keeping the steps between the two readings would take 400 MB.
+    # Keeping the steps between the two readings would take 400 MB.
+    assert (late - early) * 4096 < 30e6
 
 
 def test_device_maps(monkeypatch):
@@ -81,13 +93,19 @@ def test_device_maps(monkeypatch):
 
     store, gpu = torch.distributed.HashStore(), lambda index: torch.device("cuda", index)
     assert [device_maps(store, rank, 2, gpu(rank + 1)) for rank in range(2)] == [{}, {}]
-    options = torch.distributed.rpc.TensorPipeRpcBackendOptions(device_maps=device_maps(store, 2, 2, gpu(0)))
+    options = torch.distributed.rpc.TensorPipeRpcBackendOptions(
+        device_maps=device_maps(store, 2, 2, gpu(0))
+    )
     assert options.device_maps == {"server0": {gpu(0): gpu(1)}, "server1": {gpu(0): gpu(2)}}
 
 
 def test_experiment_scripts_without_a_gpu(launch, tmp_path):
     scripts = SPARSE.parent / "experiment_scripts"
     for name, trainer in (("ddp", "ddp"), ("ddp_cpu_sparse_rpc", "ddp_sparse_rpc")):
-        job = launch.command("bash", scripts / f"{name}_nccl_allreduce.sh", 2, *SMALL, forked={}).succeeds()
+        job = launch.command(
+            "bash", scripts / f"{name}_nccl_allreduce.sh", 2, *SMALL, forked={}
+        ).succeeds()
         assert "backend gloo" in job.stdout and list(report(tmp_path)["trainers"]) == [trainer]
-    launch.command("bash", scripts / "ddp_cuda_sparse_rpc_nccl_allreduce.sh", 2).refuses("needs a CUDA GPU")
+    launch.command("bash", scripts / "ddp_cuda_sparse_rpc_nccl_allreduce.sh", 2).refuses(
+        "needs a CUDA GPU"
+    )

@@ -6,7 +6,17 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from harness.jobs import BATCH_UPDATE, HOSTED, HYBRID, LESSON_1, LESSON_3, LESSON_4, LESSON_5, RNN, SERIES
+from harness.jobs import (
+    BATCH_UPDATE,
+    HOSTED,
+    HYBRID,
+    LESSON_1,
+    LESSON_3,
+    LESSON_4,
+    LESSON_5,
+    RNN,
+    SERIES,
+)
 from harness.results import metrics, snapshot, weights
 from harness.tasks import own_task
 
@@ -23,9 +33,13 @@ def scores(totals, count, scores=scores):
 
 
 @pytest.mark.parametrize(
-    "script", [LESSON_1, LESSON_3, LESSON_5, RNN, HYBRID, HOSTED, BATCH_UPDATE], ids=lambda p: str(p)[-25:]
+    "script",
+    [LESSON_1, LESSON_3, LESSON_5, RNN, HYBRID, HOSTED, BATCH_UPDATE],
+    ids=lambda p: str(p)[-25:],
 )
-def test_a_log_and_tensorboard_follow_the_steps(script, small, small_text, small_table, launch, tmp_path):
+def test_a_log_and_tensorboard_follow_the_steps(
+    script, small, small_text, small_table, launch, tmp_path
+):
     words = [1] if script.parent == SERIES else ["--epochs", 1]
     words += [
         "--data",
@@ -34,18 +48,26 @@ def test_a_log_and_tensorboard_follow_the_steps(script, small, small_text, small
         "--out",
         "out",
     ]
-    job = launch.torchrun(1 + (script != LESSON_1), script, *words, patch={"code": FAST_CLOCK}).succeeds()
-    assert re.search(r"step \d+, .* \| loss [\d.]+ \| lr [\d.e-]+ \| [\d,]+ samples/s \| .* left", job.stdout)
+    job = launch.torchrun(
+        1 + (script != LESSON_1), script, *words, patch={"code": FAST_CLOCK}
+    ).succeeds()
+    assert re.search(
+        r"step \d+, .* \| loss [\d.]+ \| lr [\d.e-]+ \| [\d,]+ samples/s \| .* left", job.stdout
+    )
     board = EventAccumulator(str(tmp_path / "out/tensorboard/steps")).Reload()
     steps = [event.step for event in board.Scalars("step/loss")]
     assert steps == list(range(1, metrics(tmp_path / "out")[0]["step"] + 1))
-    assert {"step/learning_rate", "step/samples_per_s", "step/seconds_left"} < set(board.Tags()["scalars"])
+    assert {"step/learning_rate", "step/samples_per_s", "step/seconds_left"} < set(
+        board.Tags()["scalars"]
+    )
 
 
 @both_lessons
 def test_a_loss_that_is_not_finite_stops_the_job_there(lesson, launch, tmp_path):
     folder = own_task(tmp_path, "losses = lambda *a, each=losses: each(*a) * torch.nan")
-    job = launch.torchrun(2, folder / lesson, fault={"do": ["raise"], "step": 4}).refuses("no longer finite")
+    job = launch.torchrun(2, folder / lesson, fault={"do": ["raise"], "step": 4}).refuses(
+        "no longer finite"
+    )
     assert "fault in" not in job.stdout
 
 
@@ -55,9 +77,14 @@ def test_the_best_epoch_and_patience_survive_a_resume(lesson, launch, tmp_path):
     words = [script, 9, "--best", "gain:max", "--patience", 2, "--out", out]
     launch.torchrun(2, *words, fault={"do": ["SIGKILL"], "step": 3 * 37 + 5}).fails()
     for _ in range(2):
-        assert "best at epoch 2" in launch.torchrun(2, *words).succeeds().stdout and len(metrics(out)) == 4
+        assert (
+            "best at epoch 2" in launch.torchrun(2, *words).succeeds().stdout
+            and len(metrics(out)) == 4
+        )
     launch.torchrun(2, script, 2, "--out", "two").succeeds()
-    torch.testing.assert_close(torch.load(out / "best.pt"), weights(tmp_path / "two"), atol=0, rtol=0)
+    torch.testing.assert_close(
+        torch.load(out / "best.pt"), weights(tmp_path / "two"), atol=0, rtol=0
+    )
     launch.torchrun(2, *words, "--patience", 3).succeeds()
     assert len(metrics(out)) == 5
     launch.torchrun(2, script, "--best", "gain").refuses("test_gain:min or test_gain:max")
@@ -73,17 +100,21 @@ def test_prediction_from_the_best_epoch_and_from_a_stopped_run(small, launch, tm
         for run in ("out/best.pt", "out")
     )
     assert f"from step {snapshot(tmp_path / 'out')['STEP']}" in newest.output
-    assert best.stdout.count("\n") == newest.stdout.count("\n") == 1 and best.stdout != newest.stdout
+    assert (
+        best.stdout.count("\n") == newest.stdout.count("\n") == 1 and best.stdout != newest.stdout
+    )
 
 
 def test_a_long_history_is_neither_rewritten_nor_lost(launch, tmp_path):
     watch = (
-        "import os; real = os.replace; os.replace = lambda *paths: (print('renamed', paths[1]), real(*paths))"
+        "import os; real = os.replace; os.replace = lambda *paths: (print('renamed', paths[1]), "
+        "real(*paths))"
     )
     words = [own_task(tmp_path) / LESSON_4.name, "--batch_size", 600, "--out", "out"]
     job = launch.torchrun(1, *words, 230, patch={"code": watch}).succeeds()
     assert (
-        job.stdout.count("renamed out/metrics.jsonl") == 1 and len(snapshot(tmp_path / "out")["HISTORY"]) == 30
+        job.stdout.count("renamed out/metrics.jsonl") == 1
+        and len(snapshot(tmp_path / "out")["HISTORY"]) == 30
     )
     before = metrics(tmp_path / "out")
     (tmp_path / "out/metrics.jsonl").unlink()

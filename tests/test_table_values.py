@@ -1,4 +1,4 @@
-"""Numbers, dates and labels mean the same however they are spelled, and teach the model something."""
+"""Numbers, dates and labels mean the same however they are spelled, and the model learns them."""
 
 import csv
 import json
@@ -12,7 +12,7 @@ from features import load_splits
 from harness.jobs import HYBRID, SERIES
 from harness.results import metrics
 from harness.tables import DEFAULTS, load
-from support.errors import UsageError
+from support.runtime import UsageError
 
 PREDICT = HYBRID.with_name("predict.py")
 
@@ -74,9 +74,13 @@ def test_an_ambiguous_number_needs_its_mark(tmp_path):
 
 def test_signs_missing_cells_and_lone_words(tmp_path, capsys):
     cells = ["-500 EUR", "500 EUR", "", "?", "0 EUR", *(f"{n} EUR" for n in range(40))]
-    content = "x,code,label\n" + "".join(f"{cell},ref{n}x,{'ab'[n % 2]}\n" for n, cell in enumerate(cells))
+    content = "x,code,label\n" + "".join(
+        f"{cell},ref{n}x,{'ab'[n % 2]}\n" for n, cell in enumerate(cells)
+    )
     bags = load(tmp_path, content, columns=["x"])[0][0].bags
-    minus, plus, empty, unknown, zero = (bags.read(*bags.starts[n : n + 2]).tolist() for n in range(5))
+    minus, plus, empty, unknown, zero = (
+        bags.read(*bags.starts[n : n + 2]).tolist() for n in range(5)
+    )
     assert minus != plus and empty == unknown and not set(empty) & set(zero)
     assert "left out: code" in capsys.readouterr().out
     assert load(tmp_path, content)[1]["columns"]["code"] == "text"
@@ -104,7 +108,9 @@ def test_labels_spelled_otherwise(tmp_path, capsys):
 
 
 def test_headers_that_are_padded_or_absent(tmp_path, capsys):
-    assert load(tmp_path, "label,text,,\n" + "yes,fine day,indeed,\nno,bad day,,\n" * 5)[1]["classes"] == [
+    assert load(tmp_path, "label,text,,\n" + "yes,fine day,indeed,\nno,bad day,,\n" * 5)[1][
+        "classes"
+    ] == [
         "no",
         "yes",
     ]
@@ -129,10 +135,18 @@ def test_measurements_and_dates_are_learned_and_each_node_reads_once(launch, tmp
                 date(2020, 1, 1) + timedelta(chance.randrange(2000)),
             )
             writer.writerow([a, b, day, labels[a + (b - 50) / 10 + 3 * (day.weekday() > 4) > 1]])
-    watch = "import os, sys; sys.addaudithook(lambda event, a: event == 'open' and str(a[0]) == 't.csv' "
+    watch = (
+        "import os, sys; sys.addaudithook(lambda event, a: event == 'open' and str(a[0]) == "
+        "'t.csv' "
+    )
     watch += "and os.write(1, f'read by {os.environ[\"RANK\"]}\\n'.encode()))"
-    job = launch.torchrun(3, HYBRID, "--data", "t.csv", "--out", "out", patch={"code": watch}).succeeds()
-    assert set(job.wait_for(r"read by (\d)")) == {"0"} and metrics(tmp_path / "out")[-1]["test_accuracy"] > 0.88
+    job = launch.torchrun(
+        3, HYBRID, "--data", "t.csv", "--out", "out", patch={"code": watch}
+    ).succeeds()
+    assert (
+        set(job.wait_for(r"read by (\d)")) == {"0"}
+        and metrics(tmp_path / "out")[-1]["test_accuracy"] > 0.88
+    )
     assert len(json.loads((tmp_path / "out/run.json").read_text())["columns"]["a"]["edges"]) == 17
 
     plain, full, sheet = (
@@ -140,7 +154,9 @@ def test_measurements_and_dates_are_learned_and_each_node_reads_once(launch, tmp
         for flags in ([], ["--probabilities"], ["--csv"])
     )
     assert len(plain) == 1000 and set(plain) == {"=1+1", 'a, "b"'}
-    assert [max(row, key=row.get) for row in (json.loads(line)["probabilities"] for line in full)] == plain
+    assert [
+        max(row, key=row.get) for row in (json.loads(line)["probabilities"] for line in full)
+    ] == plain
     assert [row[1] for row in csv.reader(sheet)] == [label.replace("=", "'=") for label in plain]
 
 
@@ -155,7 +171,9 @@ def test_a_category_counts_beside_numbers_in_a_small_table(launch, tmp_path):
 
 
 def test_an_image_is_one_line_whatever_its_class_is_called(launch, small, tmp_path):
-    launch.python(SERIES / "single_gpu.py", 1, "--data", small, "--model", "mlp", "--out", "out").succeeds()
+    launch.python(
+        SERIES / "single_gpu.py", 1, "--data", small, "--model", "mlp", "--out", "out"
+    ).succeeds()
     run = json.loads((path := tmp_path / "out/run.json").read_text())
     path.write_text(json.dumps(run | {"classes": [f"=1+\n{n}" for n in range(10)]}))
     words = [SERIES / "predict.py", "out", SERIES / "sample_data/images"]

@@ -12,7 +12,7 @@ import pytest
 from features import cell_features, column_kind
 from harness.jobs import HYBRID
 from harness.tables import load, read
-from support.errors import UsageError
+from support.runtime import UsageError
 
 PIECES = [
     "café",
@@ -38,7 +38,9 @@ def test_any_dialect_reads_back(seed, tmp_path):
 
     def cell(name):
         return (
-            chance.choice("ab") if name == "label" else " ".join(chance.choices(PIECES, k=chance.randint(0, 3)))
+            chance.choice("ab")
+            if name == "label"
+            else " ".join(chance.choices(PIECES, k=chance.randint(0, 3)))
         )
 
     rows = [[cell(name) for name in names] for _ in range(chance.randint(2, 30))]
@@ -53,7 +55,11 @@ def test_any_dialect_reads_back(seed, tmp_path):
     writer.writerow([chance.choice([name, name.upper(), f" {name} "]) for name in names] + padding)
     for row in rows:
         writer.writerow(
-            [chance.choice([value, f" {value} "]) if value in ("a", "b") else value for value in row] + padding
+            [
+                chance.choice([value, f" {value} "]) if value in ("a", "b") else value
+                for value in row
+            ]
+            + padding
         )
         if chance.random() < 0.1:
             writer.writerow(chance.choice([[], [""] * len(names)]))
@@ -61,12 +67,17 @@ def test_any_dialect_reads_back(seed, tmp_path):
 
     table = read(tmp_path, gzip.compress(saved) if chance.random() < 0.2 else saved)
     assert table.names == names
-    assert [table.column(name) for name in names] == [list(column) for column in zip(*rows, strict=True)]
+    assert [table.column(name) for name in names] == [
+        list(column) for column in zip(*rows, strict=True)
+    ]
 
 
 def test_stray_quotes_in_a_tsv_merge_no_rows(tmp_path):
     cells = ['"opens only', 'a 5" nail', '"quoted" start', "plain"]
-    assert read(tmp_path, "text\tlabel\n" + "".join(f"{cell}\ta\n" for cell in cells)).column("text") == cells
+    assert (
+        read(tmp_path, "text\tlabel\n" + "".join(f"{cell}\ta\n" for cell in cells)).column("text")
+        == cells
+    )
     ambiguous = 'text\tlabel\n"opens\ta\ncloses"\tb\n'
     with pytest.raises(UsageError, match="line 2.*--quotes none"):
         read(tmp_path, ambiguous)
@@ -82,7 +93,10 @@ def test_long_cells_hints_and_an_unnamed_index(tmp_path):
 def test_choosing_columns_and_a_split_of_sorted_rows(tmp_path):
     content = "".join(f"{'ab'[n // 50]},id{n},some words {n % 3},red\n" for n in range(100))
     (train, test), facts = load(tmp_path, content, no_header=True, label="1", columns=["3,4"])
-    assert facts["columns"] == {"3": "text", "4": "category"} and set(test.labels.tolist()) == {0, 1}
+    assert facts["columns"] == {"3": "text", "4": "category"} and set(test.labels.tolist()) == {
+        0,
+        1,
+    }
     assert sorted(train.rows.tolist() + test.rows.tolist()) == list(range(100))
 
 
@@ -119,7 +133,10 @@ def test_features_are_tied_to_their_column_and_the_same_in_every_process():
     ours = cell_features("title", "text", "Naïve words").tolist()
     assert not set(ours) & set(cell_features("body", "text", "Naïve words"))
     assert (column_kind(["red", "blue"]), column_kind(["你好世界你好世界"])) == ("category", "text")
-    code = "from features import cell_features; print(cell_features('title', 'text', 'Naïve words').tolist())"
+    code = (
+        "from features import cell_features; print(cell_features('title', 'text', 'Naïve "
+        "words').tolist())"
+    )
     other = subprocess.run(
         [sys.executable, "-c", code], cwd=HYBRID.parent, capture_output=True, text=True, timeout=120
     )
@@ -128,4 +145,6 @@ def test_features_are_tied_to_their_column_and_the_same_in_every_process():
 
 @pytest.mark.parametrize("kind", ["text", "category"])
 def test_features_do_not_depend_on_the_keyboard(kind):
-    assert cell_features("c", kind, "Ｐａｒｉｓ  isn’t “it”") == cell_features("c", kind, 'paris isn\'t "it"')
+    assert cell_features("c", kind, "Ｐａｒｉｓ  isn’t “it”") == cell_features(
+        "c", kind, 'paris isn\'t "it"'
+    )

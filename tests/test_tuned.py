@@ -11,7 +11,8 @@ from harness.results import assert_close, assert_same_run, metrics, snapshot, we
 COUNT_ALL_REDUCES = """
 import os, torch
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
-DDP, build = torch.nn.parallel.DistributedDataParallel, torch.nn.parallel.DistributedDataParallel.__init__
+DDP = torch.nn.parallel.DistributedDataParallel
+build = DDP.__init__
 def hook(group, bucket):
     if bucket.is_last():
         os.write(1, b"all-reduce\\n")
@@ -37,8 +38,12 @@ def baseline(launch_once, plain):
 
 
 @pytest.mark.quick
-def test_micro_batches_equal_one_batch_with_one_all_reduce_a_step(baseline, plain, launch, tmp_path):
-    job = launch.torchrun(2, LESSON_5, *plain, "--accumulate", 5, patch={"code": COUNT_ALL_REDUCES}).succeeds()
+def test_micro_batches_equal_one_batch_with_one_all_reduce_a_step(
+    baseline, plain, launch, tmp_path
+):
+    job = launch.torchrun(
+        2, LESSON_5, *plain, "--accumulate", 5, patch={"code": COUNT_ALL_REDUCES}
+    ).succeeds()
     assert_close(tmp_path / "out", baseline, 1e-4)
     assert job.stdout.count("all-reduce") == 2 * (50 + 1)  # Two ranks, and the throw-away step.
 
@@ -51,16 +56,22 @@ def test_resume_is_exact_with_the_loss_scaler(words, launch, tmp_path):
     launch.torchrun(3, LESSON_5, *words).succeeds()
     assert_same_run(tmp_path / "out", tmp_path / "unbroken")
     scaler = snapshot(tmp_path / "out")["SCALER_STATE"]
-    assert scaler == snapshot(tmp_path / "unbroken")["SCALER_STATE"] and scaler["_growth_tracker"] > 0
+    assert (
+        scaler == snapshot(tmp_path / "unbroken")["SCALER_STATE"] and scaler["_growth_tracker"] > 0
+    )
 
 
 @pytest.mark.parametrize(
     "option", ["--precision=bf16", "--precision=fp16", "--compress=bf16", "--compress=fp16"]
 )
-def test_lower_precision_changes_the_bits_but_not_the_result(option, baseline, plain, launch, tmp_path):
+def test_lower_precision_changes_the_bits_but_not_the_result(
+    option, baseline, plain, launch, tmp_path
+):
     launch.torchrun(2, LESSON_5, *plain, option).succeeds()
     assert not weights(tmp_path / "out")["1.weight"].equal(weights(baseline)["1.weight"])
-    assert metrics(tmp_path / "out")[-1]["test_loss"] == pytest.approx(metrics(baseline)[-1]["test_loss"], 0.05)
+    assert metrics(tmp_path / "out")[-1]["test_loss"] == pytest.approx(
+        metrics(baseline)[-1]["test_loss"], 0.05
+    )
 
 
 def test_clipping_bounds_each_step(plain, launch, tmp_path):
@@ -68,11 +79,15 @@ def test_clipping_bounds_each_step(plain, launch, tmp_path):
     launch.torchrun(2, LESSON_5, 1, *words).succeeds()
     before = weights(tmp_path / "out")
     launch.torchrun(2, LESSON_5, 2, *words).succeeds()
-    moved = sum((weight - before[name]).square().sum() for name, weight in weights(tmp_path / "out").items())
+    moved = sum(
+        (weight - before[name]).square().sum() for name, weight in weights(tmp_path / "out").items()
+    )
     assert 0.001 < moved.sqrt() <= 25 * 0.1 * 0.01
 
 
-def test_a_compiled_model_trains_the_same_and_loads_into_the_plain_one(baseline, plain, launch, tmp_path):
+def test_a_compiled_model_trains_the_same_and_loads_into_the_plain_one(
+    baseline, plain, launch, tmp_path
+):
     env = {"TORCHINDUCTOR_CACHE_DIR": tmp_path / "compiled", "TORCHINDUCTOR_COMPILE_THREADS": 1}
     launch.torchrun(2, LESSON_5, *plain, "--compile", env=env, cold=True).succeeds(seconds=400)
     assert list((tmp_path / "compiled").rglob("*.so"))
@@ -87,7 +102,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 register_optimizer_step_post_hook(lambda *_: time.sleep(0.05 * int(os.environ["RANK"])))
 """
     job = launch.torchrun(2, LESSON_5, *plain, "--profile", patch={"code": slow}).succeeds()
-    first, second = re.findall(r"loading [\d.]+ \+ compute ([\d.]+) \+ waiting ([\d.]+)", job.stdout)
+    first, second = re.findall(
+        r"loading [\d.]+ \+ compute ([\d.]+) \+ waiting ([\d.]+)", job.stdout
+    )
     assert float(first[1]) > float(first[0]) and float(second[0]) > float(second[1])
     for rank in range(2):
         trace = json.loads((tmp_path / f"out/trace-rank{rank}.json").read_text())

@@ -27,11 +27,13 @@ from harness.jobs import (
 )
 from harness.results import contents, metrics, snapshot, weights
 from harness.tasks import own_task
-from support.cli import Parser
+from support.runtime import Parser
 
 
 def scripts(*chosen):
-    return pytest.mark.parametrize("script", chosen, ids=lambda path: f"{path.parent.name}/{path.name}")
+    return pytest.mark.parametrize(
+        "script", chosen, ids=lambda path: f"{path.parent.name}/{path.name}"
+    )
 
 
 @pytest.fixture
@@ -58,7 +60,10 @@ def test_another_programs_file_in_out_is_refused(script, words, launch, tmp_path
 
 
 def test_only_our_own_files_in_previous_are_replaced(small, launch, tmp_path):
-    words, previous = [LESSON_1, "--data", small, "--model", "mlp", "--out", "out"], tmp_path / "out/previous"
+    words, previous = (
+        [LESSON_1, "--data", small, "--model", "mlp", "--out", "out"],
+        tmp_path / "out/previous",
+    )
     previous.mkdir(parents=True)
     for path in (previous / "checkpoint.pt", previous / "notes.md", tmp_path / "out/.probe"):
         path.write_text("mine")
@@ -67,7 +72,10 @@ def test_only_our_own_files_in_previous_are_replaced(small, launch, tmp_path):
     assert contents(previous) == {"checkpoint.pt": b"mine", "notes.md": b"mine"}
     (previous / "checkpoint.pt").unlink()
     for epochs in (2, 3):
-        assert "an earlier run are now in out/previous" in launch.python(*words, epochs).succeeds().stdout
+        assert (
+            "an earlier run are now in out/previous"
+            in launch.python(*words, epochs).succeeds().stdout
+        )
     assert len(metrics(previous)) == 2
     assert (previous / "notes.md").read_text() == (tmp_path / "out/.probe").read_text() == "mine"
 
@@ -100,30 +108,52 @@ register_optimizer_step_post_hook(close)
 
 @scripts(LESSON_3, ONE_FILE, FSDP, RNN, ALL_TO_ALL, BATCH_UPDATE, SPARSE)
 def test_a_job_outlives_its_output(script, words, launch, tmp_path):
-    job = launch.torchrun(2, script, *words, "--out", "out", patch={"code": CLOSED_OUTPUT}).succeeds()
+    job = launch.torchrun(
+        2, script, *words, "--out", "out", patch={"code": CLOSED_OUTPUT}
+    ).succeeds()
     result = {FSDP: "model/config.json", SPARSE: "benchmark.json"}.get(script, "checkpoint.pt")
     assert (tmp_path / "out" / result).exists() and "test loss" not in job.stdout
 
 
 @pytest.mark.parametrize(
-    "script", [pytest.param(FSDP, marks=pytest.mark.quick), LESSON_4, ONE_FILE], ids=lambda p: p.name
+    "script",
+    [pytest.param(FSDP, marks=pytest.mark.quick), LESSON_4, ONE_FILE],
+    ids=lambda p: p.name,
 )
 def test_ctrl_c_under_tee_saves(script, words, launch, tmp_path):
-    """As a terminal does it: the signal goes to the pipeline's process group, and ends `tee` at once."""
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    pipeline = 'set -m; "$@" 2>&1 | tee log & jobs -p >group; echo $! >tee; wait'
+    """As from a terminal: the signal goes to the pipeline's process group, and ends `tee`."""
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+    ]
+    # If the tests were started in the background, tee would inherit that SIGINT is ignored.
+    pipeline = (
+        'set -m; "$@" 2>&1 | env --default-signal=INT tee log & jobs -p >group; echo $! >tee; wait'
+    )
     command = [*torchrun, "--nproc-per-node=2", script, *words, "--out", "out"]
-    job = launch.command("bash", "-c", pipeline, "bash", *command, fault={"do": ["pause"], "step": 3})
+    job = launch.command(
+        "bash", "-c", pipeline, "bash", *command, fault={"do": ["pause"], "step": 3}
+    )
     (worker,) = job.wait_for(r"fault in process (\d+)")
     try:
         os.killpg(int((tmp_path / "group").read_text()), signal.SIGINT)
-        until(lambda: not Path(f"/proc/{(tmp_path / 'tee').read_text().strip()}/fd/1").exists(), "tee to end")
-        os.kill(int(worker), signal.SIGINT)  # torchrun passes it on too, but perhaps only after the pause.
+        until(
+            lambda: not Path(f"/proc/{(tmp_path / 'tee').read_text().strip()}/fd/1").exists(),
+            "tee to end",
+        )
+        # torchrun passes it on too, but perhaps only after the pause.
+        os.kill(int(worker), signal.SIGINT)
     finally:
         (tmp_path / "go").touch()
     job.ends()
     if script == FSDP:
-        assert [path.name for path in (tmp_path / "out/snapshots").iterdir()] in (["step-3"], ["step-4"])
+        assert [path.name for path in (tmp_path / "out/snapshots").iterdir()] in (
+            ["step-3"],
+            ["step-4"],
+        )
     else:
         assert snapshot(tmp_path / "out")["STEP"] in (3, 4)
 
@@ -143,13 +173,17 @@ def assert_best_is(out, expected, name="best.pt"):
     ("first", "between"),
     [
         pytest.param(["--best", "accuracy"], [LESSON_4], id="without --best"),
-        pytest.param(["--best", "accuracy"], [LESSON_4, "--patience", 9], id="with --patience alone"),
+        pytest.param(
+            ["--best", "accuracy"], [LESSON_4, "--patience", 9], id="with --patience alone"
+        ),
         pytest.param(["--best", "accuracy"], [LESSON_3], id="in lesson 3"),
         pytest.param([], [LESSON_4], id="never with --best"),
     ],
 )
 @pytest.mark.parametrize("lesson", [LESSON_4, LESSON_5], ids=lambda path: path.stem)
-def test_a_bad_resume_does_not_replace_the_best_model(lesson, first, between, small, launch, tmp_path):
+def test_a_bad_resume_does_not_replace_the_best_model(
+    lesson, first, between, small, launch, tmp_path
+):
     words, out = ["--data", small, "--model", "mlp", "--out", "out"], tmp_path / "out"
     launch.torchrun(2, lesson, 2, *words, *first).succeeds()
     good = weights(out)
@@ -160,9 +194,14 @@ def test_a_bad_resume_does_not_replace_the_best_model(lesson, first, between, sm
     torch.testing.assert_close(torch.load(out / "best.pt"), good, atol=1e-20, rtol=0)
 
 
-def test_a_best_model_by_another_score_is_kept_and_predict_mentions_the_best(small, launch, tmp_path):
+def test_a_best_model_by_another_score_is_kept_and_predict_mentions_the_best(
+    small, launch, tmp_path
+):
     # At this rate, each epoch is better than the last.
-    words, out = ["--data", small, "--model", "mlp", "--lr", 0.0002, "--out", "out"], tmp_path / "out"
+    words, out = (
+        ["--data", small, "--model", "mlp", "--lr", 0.0002, "--out", "out"],
+        tmp_path / "out",
+    )
     launch.torchrun(2, LESSON_4, 2, *words, "--best", "accuracy").succeeds()
     first = weights(out)
     job = launch.torchrun(2, LESSON_4, 4, *words, "--best", "loss").succeeds()
@@ -173,12 +212,17 @@ def test_a_best_model_by_another_score_is_kept_and_predict_mentions_the_best(sma
     shutil.copy(SERIES / "sample_data/images/bag.png", tmp_path)
     job = launch.python(SERIES / "predict.py", "out", "bag.png").succeeds()
     assert "and not out/best.pt" in job.output and job.stdout.count("\n") == 1
-    assert "note:" not in launch.python(SERIES / "predict.py", "out/best.pt", "bag.png").succeeds().output
+    assert (
+        "note:"
+        not in launch.python(SERIES / "predict.py", "out/best.pt", "bag.png").succeeds().output
+    )
 
 
 @scripts(LESSON_1, FSDP, RNN, HYBRID, LOCAL_SGD)
 def test_a_second_data_flag_is_refused(script, launch):
-    launch.python(script, "--data", "a.jsonl", "--data", "b.jsonl").refuses("--data", "a.jsonl", "b.jsonl")
+    launch.python(script, "--data", "a.jsonl", "--data", "b.jsonl").refuses(
+        "--data", "a.jsonl", "b.jsonl"
+    )
 
 
 def test_repeated_flags(monkeypatch):

@@ -19,7 +19,16 @@ NO_RPC = {
 @pytest.fixture
 def words(small, small_table):
     return {
-        ALL_TO_ALL: ["--data", small_table, "--table_rows", 4099, "--embedding_dim", 16, "--epochs", 2],
+        ALL_TO_ALL: [
+            "--data",
+            small_table,
+            "--table_rows",
+            4099,
+            "--embedding_dim",
+            16,
+            "--epochs",
+            2,
+        ],
         LOCAL_SGD: ["--data", small, "--epochs", 2, "--sync_every", 4, "--outer_momentum", 0.5],
     }
 
@@ -34,18 +43,26 @@ def test_all_to_all_equals_one_process_and_the_servers(ranks, words, launch, tmp
     ours, theirs = (metrics(tmp_path / out)[-1] for out in ("out", "rpc"))
     assert ours.keys() == theirs.keys() and (ours["step"], ours["test_count"]) == (50, 151)
     assert all(
-        ours[n] == pytest.approx(theirs[n], abs=1e-4) for n in ("train_loss", "test_loss", "test_accuracy")
+        ours[n] == pytest.approx(theirs[n], abs=1e-4)
+        for n in ("train_loss", "test_loss", "test_accuracy")
     )
 
 
 def test_a_shard_that_no_batch_touches_and_a_rank_with_nothing_to_score(launch, tmp_path):
     (tmp_path / "t.csv").write_text("colour,label\n" + "red,a\nblue,b\n" * 12)
     (tmp_path / "few").mkdir()
-    flags = ["--data", tmp_path / "t.csv", "--test_data", first_lines(tmp_path / "t.csv", 3, tmp_path / "few")]
+    flags = [
+        "--data",
+        tmp_path / "t.csv",
+        "--test_data",
+        first_lines(tmp_path / "t.csv", 3, tmp_path / "few"),
+    ]
     for optimizer in ("sgd", "adagrad"):
         more = ["--table_rows", 1026, "--batch_size", 2, "--dropout", 0, "--optimizer", optimizer]
         launch.torchrun(3, ALL_TO_ALL, *flags, *more, "--out", optimizer).succeeds()
-        assert [shard.any() for shard in weights(tmp_path / optimizer)["table.weight"].chunk(3)].count(False)
+        assert [
+            shard.any() for shard in weights(tmp_path / optimizer)["table.weight"].chunk(3)
+        ].count(False)
         assert metrics(tmp_path / optimizer)[-1]["test_count"] == 2
     assert_close(tmp_path / "sgd", in_one_process(tmp_path / "sgd").state_dict(), 1e-4)
 
@@ -57,14 +74,20 @@ def test_the_two_take_turns_at_one_job(optimizer, words, small_table, launch, tm
         [(3, ALL_TO_ALL, 8), (3, HYBRID, 12), (2, ALL_TO_ALL, 12)], 1
     ):
         launch.torchrun(ranks, script, *flags, "--epochs", epochs, "--batch_size", batch).succeeds()
-    launch.torchrun(2, HYBRID, *flags, "--epochs", 3, "--batch_size", 24, "--out", "unbroken").succeeds()
+    launch.torchrun(
+        2, HYBRID, *flags, "--epochs", 3, "--batch_size", 24, "--out", "unbroken"
+    ).succeeds()
     if optimizer == "sgd":
         assert_close(tmp_path / "out", tmp_path / "unbroken", 1e-4)
-    else:  # Adagrad scales a gradient near zero up to a full step, so a few weights may round differently.
+    else:
+        # Adagrad scales a tiny gradient up to a full step, so a few weights may round differently.
         ours, theirs = (snapshot(tmp_path / out)["OPTIMIZER_STATE"] for out in ("out", "unbroken"))
         torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=0.01)
     assert (
-        launch.python(HYBRID.with_name("predict.py"), "out", small_table).succeeds().stdout.count("\n") == 757
+        launch.python(HYBRID.with_name("predict.py"), "out", small_table)
+        .succeeds()
+        .stdout.count("\n")
+        == 757
     )
 
 
@@ -72,9 +95,14 @@ def test_the_two_take_turns_at_one_job(optimizer, words, small_table, launch, tm
 def test_meeting_at_every_step_is_ddp(ranks, small, launch, tmp_path):
     flags = ["--data", small, *PLAIN, "--batch_size", 24 // ranks, "--out"]
     launch.torchrun(ranks, LESSON_3, 2, *flags, "ddp").succeeds()
-    launch.torchrun(ranks, LOCAL_SGD, "--epochs", 2, "--sync_every", 1, *flags, "out", patch=NO_RPC).succeeds()
+    launch.torchrun(
+        ranks, LOCAL_SGD, "--epochs", 2, "--sync_every", 1, *flags, "out", patch=NO_RPC
+    ).succeeds()
     assert_close(tmp_path / "out", tmp_path / "ddp", 1e-4)
-    assert (metrics(tmp_path / "out")[-1]["step"], metrics(tmp_path / "out")[-1]["test_count"]) == (50, 101)
+    assert (metrics(tmp_path / "out")[-1]["step"], metrics(tmp_path / "out")[-1]["test_count"]) == (
+        50,
+        101,
+    )
 
 
 def test_the_outer_step_is_nesterovs_and_nothing_is_sent_between_meetings(small, launch, tmp_path):
@@ -84,9 +112,13 @@ def test_the_outer_step_is_nesterovs_and_nothing_is_sent_between_meetings(small,
     job = launch.torchrun(2, *flags, "plain", patch={"code": watch}).succeeds()
     launch.torchrun(2, *flags, "outer", "--outer_lr", 0.7, "--outer_momentum", 0.9).succeeds()
     assert job.stdout.count("met") == 2  # Once, on each rank.
-    ways = (state["momentum_buffer"] for state in snapshot(tmp_path / "outer")["OUTER_STATE"].values())
+    ways = (
+        state["momentum_buffer"] for state in snapshot(tmp_path / "outer")["OUTER_STATE"].values()
+    )
     average = weights(tmp_path / "plain")
-    expected = {name: average[name] + way - 0.7 * 1.9 * way for name, way in zip(average, ways, strict=True)}
+    expected = {
+        name: average[name] + way - 0.7 * 1.9 * way for name, way in zip(average, ways, strict=True)
+    }
     assert_close(tmp_path / "outer", expected, 1e-6)
 
 
@@ -99,7 +131,9 @@ def test_a_kill_costs_no_bits(script, words, launch, tmp_path):
     launch.torchrun(
         3, script, *words[script], "--out", "out", fault={"do": ["SIGKILL"], "rank": 1, "step": 10}
     ).fails(30)
-    assert "Resuming" in launch.torchrun(3, script, *words[script], "--out", "out").succeeds().stdout
+    assert (
+        "Resuming" in launch.torchrun(3, script, *words[script], "--out", "out").succeeds().stdout
+    )
     assert_same_run(tmp_path / "out", tmp_path / "unbroken")
     launch.torchrun(2, script, *words[script], "--out", "out", "--seed", 1).refuses("--seed")
 
@@ -118,4 +152,7 @@ def test_the_runner_skips_what_needs_rpc_and_runs_the_rest(launch):
     job = launch.command(
         ROOT / "run_distributed_examples.sh", "rnn_rpc,ddp_rpc", patch=NO_RPC, forked={}
     ).succeeds()
-    assert job.stdout.endswith("2 passed, 0 failed, 3 skipped\n") and "this PyTorch has no RPC" in job.stdout
+    assert (
+        job.stdout.endswith("2 passed, 0 failed, 3 skipped\n")
+        and "this PyTorch has no RPC" in job.stdout
+    )

@@ -27,10 +27,12 @@ def write(path: Path, array: np.ndarray) -> None:
 
 
 def write_arrays(images: np.ndarray) -> None:
-    """For tasks/regression.py: from the upper half of an image, at half size, the brightness of the lower."""
+    """For tasks/regression.py: predict the brightness of an image's lower half from its upper."""
     upper = images[:, :14].reshape(-1, 7, 2, 14, 2).mean(axis=(2, 4)).round().astype(np.uint8)
     lower = images[:, 14:].mean(axis=(1, 2), dtype=np.float32)
-    np.savez_compressed(SAMPLE.parent / "tasks/sample_arrays/brightness.npz", x=upper.reshape(-1, 98), y=lower)
+    np.savez_compressed(
+        SAMPLE.parent / "tasks/sample_arrays/brightness.npz", x=upper.reshape(-1, 98), y=lower
+    )
 
 
 def main() -> None:
@@ -39,8 +41,11 @@ def main() -> None:
     source = parser.parse_args().source
     for split, wanted in FOR_EACH_CLASS.items():
         names = f"{split}-images-idx3-ubyte.gz", f"{split}-labels-idx1-ubyte.gz"
-        images, labels = read(source / names[0], 16).reshape(-1, 28, 28), read(source / names[1], 8)
-        keep = np.sort(np.concatenate([np.flatnonzero(labels == label)[:wanted] for label in range(10)]))
+        images = read(source / names[0], 16).reshape(-1, 28, 28)
+        labels = read(source / names[1], 8)
+        keep = np.sort(
+            np.concatenate([np.flatnonzero(labels == label)[:wanted] for label in range(10)])
+        )
         write(SAMPLE / names[0], images[keep])
         write(SAMPLE / names[1], labels[keep])
     (SAMPLE / "images").mkdir(exist_ok=True)

@@ -33,14 +33,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--source", type=Path, default=Path("/usr/share/wordnet"))
     source = parser.parse_args().source
-    files = [(source / f"data.{kind}").read_text().splitlines() for kind in ("noun", "verb", "adj", "adv")]
-    notice = "".join(re.sub(r"^ +\d+ ?", "", line).rstrip() + "\n" for line in files[0] if line.startswith(" "))
+    files = [
+        (source / f"data.{kind}").read_text().splitlines()
+        for kind in ("noun", "verb", "adj", "adv")
+    ]
+    notice = "".join(
+        re.sub(r"^ +\d+ ?", "", line).rstrip() + "\n" for line in files[0] if line.startswith(" ")
+    )
     entries = [
-        (int(line.split()[1]), line.split("|", 1)[1]) for file in files for line in file if line[0] != " "
+        (int(line.split()[1]), line.split("|", 1)[1])
+        for file in files
+        for line in file
+        if line[0] != " "
     ]
     chance = random.Random(0)
 
-    quoted = {sentence.strip() for _, gloss in entries for sentence in re.findall(r'; "([^"]+)"', gloss)}
+    quoted = {
+        sentence.strip() for _, gloss in entries for sentence in re.findall(r'; "([^"]+)"', gloss)
+    }
     sentences = sorted(sentence for sentence in quoted if len(sentence.split()) >= 5)
     chance.shuffle(sentences)
     text = "\n".join(sentences)[:TEXT_BYTES].rsplit("\n", 1)[0] + "\n"
@@ -48,8 +58,12 @@ def main() -> None:
 
     rows = []
     for number, topic in TOPICS.items():
-        definitions = sorted({gloss.split('"')[0].strip("; :") for n, gloss in entries if n == number})
-        rows += [(definition, topic) for definition in chance.sample(definitions, ROWS_FOR_EACH_TOPIC)]
+        definitions = sorted(
+            {gloss.split('"')[0].strip("; :") for n, gloss in entries if n == number}
+        )
+        rows += [
+            (definition, topic) for definition in chance.sample(definitions, ROWS_FOR_EACH_TOPIC)
+        ]
     chance.shuffle(rows)
     with open(ROOT / "ddp_rpc/sample_data/topics.csv", "w", newline="") as table:
         csv.writer(table, lineterminator="\n").writerows([("definition", "label"), *rows])

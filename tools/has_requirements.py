@@ -1,4 +1,7 @@
-"""Exit with 0 if this Python has the packages of a requirements file. Needs neither pip nor the network."""
+"""Exit with 0 if this Python has the packages of a requirements file.
+
+Needs neither pip nor the network.
+"""
 
 import operator
 import re

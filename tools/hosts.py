@@ -1,4 +1,7 @@
-"""Two hosts for tests and benchmarks: network namespaces joined by a cable. They need root and iproute2."""
+"""Two hosts for tests and benchmarks: network namespaces joined by a cable.
+
+They need root and iproute2.
+"""
 
 import contextlib
 import subprocess
@@ -48,8 +51,24 @@ def namespace() -> Iterator[str]:
 @contextlib.contextmanager
 def two_hosts(directory: Path) -> Iterator[list[Host]]:
     with namespace() as first, namespace() as second:
-        hosts = [Host(first, "192.0.2.1", directory / "host0"), Host(second, "192.0.2.2", directory / "host1")]
-        ip("-n", first, "link", "add", "eth0", "type", "veth", "peer", "name", "eth0", "netns", second)
+        hosts = [
+            Host(first, "192.0.2.1", directory / "host0"),
+            Host(second, "192.0.2.2", directory / "host1"),
+        ]
+        ip(
+            "-n",
+            first,
+            "link",
+            "add",
+            "eth0",
+            "type",
+            "veth",
+            "peer",
+            "name",
+            "eth0",
+            "netns",
+            second,
+        )
         for host in hosts:
             host.directory.mkdir()
             ip("-n", host.name, "address", "add", f"{host.address}/24", "dev", "eth0")

@@ -14,7 +14,15 @@ PANELS = {
     "test_accuracy": "Held-out accuracy",
     "test_perplexity": "Held-out perplexity",
 }
-NOT_SCORES = ("epoch", "step", "world_size", "test_count", "samples_per_s", "max_staleness", "mean_staleness")
+NOT_SCORES = (
+    "epoch",
+    "step",
+    "world_size",
+    "test_count",
+    "samples_per_s",
+    "max_staleness",
+    "mean_staleness",
+)
 Rows = list[dict[str, float]]
 
 
@@ -28,7 +36,10 @@ def read_metrics(path: Path) -> Rows:
     except (ValueError, TypeError):
         rows = []
     if not rows or not all({"epoch", "train_loss"} <= row.keys() for row in rows):
-        sys.exit(f"error: {path} is not the metrics.jsonl of a run that finished an epoch. Give one that is.")
+        sys.exit(
+            f"error: {path} is not the metrics.jsonl of a run that finished an epoch. Give one "
+            "that is."
+        )
     return rows
 
 
@@ -59,12 +70,21 @@ def draw(runs: dict[str, Rows], picture: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("runs", type=Path, nargs="+", help="--out directories, or their metrics.jsonl")
-    parser.add_argument("--picture", type=Path, default=Path("curves.png"), help="(default: curves.png)")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "runs", type=Path, nargs="+", help="--out directories, or their metrics.jsonl"
+    )
+    parser.add_argument(
+        "--picture", type=Path, default=Path("curves.png"), help="(default: curves.png)"
+    )
     args = parser.parse_args()
     draw(
-        {str(run): read_metrics(run / "metrics.jsonl" if run.is_dir() else run) for run in args.runs},
+        {
+            str(run): read_metrics(run / "metrics.jsonl" if run.is_dir() else run)
+            for run in args.runs
+        },
         args.picture,
     )
     print(f"Wrote {args.picture}.")

@@ -1,4 +1,4 @@
-"""Run every script of the named folders under torchrun, and check from its results that it learned."""
+"""Run every script of the named folders under torchrun, and check that it learned."""
 
 import argparse
 import functools
@@ -27,7 +27,9 @@ def last_epoch(out: Path) -> dict[str, Any]:
 
 
 def verdict(score: float, least: float, out: Path) -> tuple[bool, str]:
-    return score >= least and (out / "checkpoint.pt").exists(), f"accuracy {score:.1%} (needs {least:.0%})"
+    return score >= least and (
+        out / "checkpoint.pt"
+    ).exists(), f"accuracy {score:.1%} (needs {least:.0%})"
 
 
 def accuracy(least: float) -> Check:
@@ -45,7 +47,8 @@ def prints_accuracy(least: float) -> Check:
 
 
 def beats_unigrams(out: Path, printed: str) -> tuple[bool, str]:
-    score, unigram = last_epoch(out)["test_perplexity"], float(re.findall(r"unigram \w+ ([\d.]+)", printed)[0])
+    score = last_epoch(out)["test_perplexity"]
+    unigram = float(re.findall(r"unigram \w+ ([\d.]+)", printed)[0])
     return score < unigram, f"perplexity {score:.1f} (unigrams get {unigram:.1f})"
 
 
@@ -65,7 +68,10 @@ def cluster_is_healthy(_out: Path, printed: str) -> tuple[bool, str]:
 def hook_learns_the_same(out: Path, _printed: str) -> tuple[bool, str]:
     hook = json.loads((out / "benchmark.json").read_text())["trainers"]["ddp_sparse_rpc"]
     passed = hook["last_loss"] < 0.9 * hook["first_loss"] and hook["weight_difference"] < 1e-3
-    return passed, f"loss {hook['first_loss']:.2f} to {hook['last_loss']:.2f}, as by dense all-reduce"
+    return (
+        passed,
+        f"loss {hook['first_loss']:.2f} to {hook['last_loss']:.2f}, as by dense all-reduce",
+    )
 
 
 def names_the_images(_out: Path, printed: str) -> tuple[bool, str]:
@@ -78,7 +84,9 @@ def writes_words(_out: Path, printed: str) -> tuple[bool, str]:
 
 def labels_the_rows(_out: Path, printed: str) -> tuple[bool, str]:
     rows = (ROOT / "ddp_rpc/sample_data/topics.csv").read_text().splitlines()[1:]
-    right = sum(row.endswith(f",{label}") for row, label in zip(rows, printed.splitlines(), strict=True))
+    right = sum(
+        row.endswith(f",{label}") for row, label in zip(rows, printed.splitlines(), strict=True)
+    )
     return right > 0.8 * len(rows), f"{right} of {len(rows)} rows right"
 
 
@@ -92,17 +100,23 @@ class Example:
     rpc: bool = False  # It needs RPC, or the results of a script that does.
 
     def words(self) -> list[str]:
-        return [word.replace("{samples}", str(ROOT / self.folder / "sample_data")) for word in self.arguments]
+        return [
+            word.replace("{samples}", str(ROOT / self.folder / "sample_data"))
+            for word in self.arguments
+        ]
 
     def command(self) -> list[str]:
-        folder, arguments = ROOT / self.folder, self.words()
+        folder = ROOT / self.folder
+        arguments = self.words()
         if self.distributed:
             return ["bash", str(folder / "run_example.sh"), self.script, *arguments]
         return [sys.executable, str(folder / self.script), *arguments]
 
 
-SERIES, IMAGES = "ddp_tutorial_series", ("{samples}/images/bag.png", "{samples}/images/trouser.png")
-LLM, BRIEFLY = "llm_tutorial_series", ("--steps", "40")
+SERIES = "ddp_tutorial_series"
+IMAGES = ("{samples}/images/bag.png", "{samples}/images/trouser.png")
+LLM = "llm_tutorial_series"
+BRIEFLY = ("--steps", "40")
 EXAMPLES = [
     Example("launcher_example", "example.py", cluster_is_healthy),
     Example(SERIES, "single_gpu.py", accuracy(0.8)),
@@ -111,7 +125,13 @@ EXAMPLES = [
     Example(SERIES, "multinode.py", accuracy(0.8)),
     Example(SERIES, "multinode_tuned.py", accuracy(0.8)),
     Example(SERIES, "one_file.py", prints_accuracy(0.9)),
-    Example(SERIES, "predict.py", names_the_images, ("runs/multigpu_torchrun", *IMAGES), distributed=False),
+    Example(
+        SERIES,
+        "predict.py",
+        names_the_images,
+        ("runs/multigpu_torchrun", *IMAGES),
+        distributed=False,
+    ),
     Example(LLM, "single_gpu.py", beats_byte_counts, BRIEFLY),
     Example(LLM, "fsdp.py", beats_byte_counts),
     Example(LLM, "tensor_parallel.py", beats_byte_counts, BRIEFLY),
@@ -122,7 +142,11 @@ EXAMPLES = [
     Example("ddp_rpc", "main.py", accuracy(0.7), rpc=True),
     Example("ddp_rpc", "all_to_all.py", accuracy(0.7)),
     Example(
-        "ddp_rpc", "predict.py", labels_the_rows, ("runs/all_to_all", "{samples}/topics.csv"), distributed=False
+        "ddp_rpc",
+        "predict.py",
+        labels_the_rows,
+        ("runs/all_to_all", "{samples}/topics.csv"),
+        distributed=False,
     ),
     Example("parameter_server", "rpc_parameter_server.py", accuracy(0.75), rpc=True),
     Example("parameter_server", "batch_update_server.py", accuracy(0.8), rpc=True),
@@ -132,13 +156,18 @@ EXAMPLES = [
 FOLDERS = list(dict.fromkeys(example.folder for example in EXAMPLES))
 
 
-def run(example: Example, directory: Path, limit: float, no_warnings: bool = False) -> tuple[bool, str]:
+def run(
+    example: Example, directory: Path, limit: float, no_warnings: bool = False
+) -> tuple[bool, str]:
     directory.mkdir(exist_ok=True)
     name = Path(example.script).stem
-    printed, errors = directory / f"{name}.out", directory / f"{name}.err"
+    printed = directory / f"{name}.out"
+    errors = directory / f"{name}.err"
     environment = os.environ | {"PYTHON": sys.executable}
     with open(printed, "w") as out, open(errors, "w") as err:
-        job = subprocess.Popen(example.command(), cwd=directory, env=environment, stdout=out, stderr=err)
+        job = subprocess.Popen(
+            example.command(), cwd=directory, env=environment, stdout=out, stderr=err
+        )
         try:
             problem = f"exit status {job.returncode}" if job.wait(limit) else ""
         except subprocess.TimeoutExpired:
@@ -147,7 +176,9 @@ def run(example: Example, directory: Path, limit: float, no_warnings: bool = Fal
             job.kill()  # Its workers notice, and follow.
             job.wait()
     print((printed.read_text() if example.distributed else "") + errors.read_text(), flush=True)
-    warnings = [line for line in errors.read_text().splitlines() if line and not line.startswith("note: ")]
+    warnings = [
+        line for line in errors.read_text().splitlines() if line and not line.startswith("note: ")
+    ]
     if no_warnings and warnings and not problem:
         problem = f"warned: {warnings[0][-200:]}"
     if problem:
@@ -160,9 +191,17 @@ def run(example: Example, directory: Path, limit: float, no_warnings: bool = Fal
 
 @functools.cache
 def has_rpc() -> bool:
-    """False only if torch itself works. A broken install must fail the scripts, and not skip them."""
-    code = "import torch; print('no'); import torch.distributed.rpc as r; r.is_available() and print('yes')"
-    asked = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=300)
+    """False only if torch itself works.
+
+    A broken install must fail the scripts, and not skip them.
+    """
+    code = (
+        "import torch; print('no'); import torch.distributed.rpc as r; r.is_available() and "
+        "print('yes')"
+    )
+    asked = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, timeout=300
+    )
     return asked.stdout.split()[-1:] != ["no"]
 
 
@@ -181,9 +220,15 @@ def new_directory(name: str) -> Path:
 
 def main() -> None:
     parser = argparse.ArgumentParser("run_distributed_examples.sh", description=__doc__)
-    parser.add_argument("folders", nargs="*", help=f"with commas between (default: {','.join(FOLDERS)})")
-    parser.add_argument("--limit", type=float, default=300, help="most seconds for a script (default: 300)")
-    parser.add_argument("--no-warnings", action="store_true", help="also fail a script that prints a warning")
+    parser.add_argument(
+        "folders", nargs="*", help=f"with commas between (default: {','.join(FOLDERS)})"
+    )
+    parser.add_argument(
+        "--limit", type=float, default=300, help="most seconds for a script (default: 300)"
+    )
+    parser.add_argument(
+        "--no-warnings", action="store_true", help="also fail a script that prints a warning"
+    )
     parser.add_argument("--list", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     folders = [name.strip().rstrip("/") for name in ",".join(args.folders or FOLDERS).split(",")]
@@ -196,7 +241,10 @@ def main() -> None:
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that the running job is ended too.
     out = new_directory("examples")
-    lines, failed, skipped, began = [], 0, 0, time.monotonic()
+    lines = []
+    failed = 0
+    skipped = 0
+    began = time.monotonic()
     for name, example in examples.items():
         if example.rpc and not has_rpc():
             skipped += 1
@@ -206,9 +254,17 @@ def main() -> None:
         start = time.monotonic()
         passed, result = run(example, out / example.folder, args.limit, args.no_warnings)
         failed += not passed
-        lines.append(f"{'ok' if passed else 'FAILED':7}{name:45}{time.monotonic() - start:4.0f} s  {result}")
-    print("\n".join(lines), f"\nResults and logs are in {out}. It took {time.monotonic() - began:.0f} s.")
-    print(f"{len(lines) - failed - skipped} passed, {failed} failed" + f", {skipped} skipped" * bool(skipped))
+        lines.append(
+            f"{'ok' if passed else 'FAILED':7}{name:45}{time.monotonic() - start:4.0f} s  {result}"
+        )
+    print(
+        "\n".join(lines),
+        f"\nResults and logs are in {out}. It took {time.monotonic() - began:.0f} s.",
+    )
+    print(
+        f"{len(lines) - failed - skipped} passed, {failed} failed"
+        + f", {skipped} skipped" * bool(skipped)
+    )
     sys.exit(1 if failed or skipped == len(lines) else 0)
 
 

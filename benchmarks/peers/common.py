@@ -1,4 +1,4 @@
-"""What the peers of lesson 3 share: its flags and model, the usual data set, and its line of metrics."""
+"""What lesson 3's peers share: its flags, its model, the data set and its line of metrics."""
 
 import json
 import os
@@ -12,13 +12,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import Dataset
 
-from support.cli import Parser, count
-from support.devices import local_device
-from support.images import add_image_arguments
-from support.models import MODELS
-from support.network import stay_on_loopback
+from support.runtime import Parser, count, local_device
+from support.runtime.network import stay_on_loopback
+from support.vision import MODELS, add_image_arguments
 
-SHAPE, CLASSES = (1, 28, 28), 10
+SHAPE = (1, 28, 28)
+CLASSES = 10
 
 
 def start() -> tuple[Namespace, torch.device]:
@@ -31,7 +30,9 @@ def start() -> tuple[Namespace, torch.device]:
     parser.add_timeout()
     args = parser.parse()
     stay_on_loopback()
-    device = local_device(args.device, int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"]))
+    device = local_device(
+        args.device, int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
+    )
     if device.type != "cpu":
         torch.accelerator.set_device_index(device.index)
     torch.manual_seed(args.seed)
@@ -55,10 +56,11 @@ def usual_dataset(root: str | Path, train: bool = True) -> Dataset:
 
 
 class Light(Dataset):
-    """About the least that a Dataset can do for a sample, so that a loader's own cost shows most."""
+    """The least that a Dataset can do for a sample, so that a loader's own cost shows most."""
 
     def __init__(self, source: Any) -> None:
-        self.images, self.labels = source.data.unsqueeze(1) / 127.5 - 1, source.targets.tolist()
+        self.images = source.data.unsqueeze(1) / 127.5 - 1
+        self.labels = source.targets.tolist()
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -68,15 +70,19 @@ class Light(Dataset):
 
 
 def ordinary_datasets(args: Namespace) -> tuple[Dataset, Dataset]:
-    train, test = usual_dataset(args.data), usual_dataset(args.data, train=False)
+    train = usual_dataset(args.data)
+    test = usual_dataset(args.data, train=False)
     return (Light(train), Light(test)) if args.light else (train, test)
 
 
 class Epoch:
-    """Times an epoch as the lessons do: from before its first batch until its loss is summed over ranks."""
+    """Times an epoch as the lessons do: from its first batch until its loss is all-reduced."""
 
     def __init__(self, args: Namespace, number: int) -> None:
-        self.args, self.number, self.steps, self.start = args, number, 0, time.perf_counter()
+        self.args = args
+        self.number = number
+        self.steps = 0
+        self.start = time.perf_counter()
         self.loss_sum = torch.zeros(())
 
     def add(self, loss: torch.Tensor) -> None:
@@ -92,7 +98,9 @@ class Epoch:
     def record(self, **scores: float) -> None:
         if os.environ["RANK"] == "0":
             samples = self.steps * self.args.batch_size * int(os.environ["WORLD_SIZE"])
-            row = dict(epoch=self.number, step=self.steps * self.number, train_loss=self.loss, **scores)
+            row = dict(
+                epoch=self.number, step=self.steps * self.number, train_loss=self.loss, **scores
+            )
             self.args.out.mkdir(parents=True, exist_ok=True)
             with open(self.args.out / "metrics.jsonl", "a") as file:
                 print(json.dumps(row | {"samples_per_s": samples / self.seconds}), file=file)

@@ -7,7 +7,9 @@ from pathlib import Path
 
 
 def status_mb(field: str) -> float:
-    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
+    return (
+        int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
+    )
 
 
 def reset_peak() -> None:

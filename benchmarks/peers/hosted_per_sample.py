@@ -1,4 +1,4 @@
-"""rpc_parameter_server.py with one change: trainers load as usual, through per-sample transforms."""
+"""rpc_parameter_server.py with one change: trainers load through per-sample transforms."""
 
 import functools
 from argparse import Namespace
@@ -12,7 +12,9 @@ from torch.utils.data import DataLoader
 dataset = functools.cache(usual_dataset)
 
 
-def usual_batches(_data: Any, batches: torch.Tensor, _device: Any, args: Namespace, _epoch: int) -> DataLoader:
+def usual_batches(
+    _data: Any, batches: torch.Tensor, _device: Any, args: Namespace, _epoch: int
+) -> DataLoader:
     return DataLoader(dataset(args.data), batch_sampler=batches.tolist())
 
 

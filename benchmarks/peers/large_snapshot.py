@@ -1,4 +1,4 @@
-"""Lesson 3 with a model of 50 million parameters, noting the memory that a save or a load takes on top."""
+"""Lesson 3 with 50 million parameters, noting the extra memory that a save or a load takes."""
 
 import functools
 from argparse import Namespace
@@ -10,20 +10,23 @@ from figures import report, reset_peak, status_mb
 from torch import nn
 
 import task
-from support.resuming import Snapshots
+from support.saving import Snapshots
 
 extra = {"save_mb": 0.0, "load_newest_mb": 0.0}
 
 
 def build_model(args: Namespace, facts: dict[str, Any]) -> nn.Module:
-    return nn.Sequential(nn.Flatten(), nn.Linear(784, 6700), nn.Linear(6700, 6700), nn.Linear(6700, 10))
+    return nn.Sequential(
+        nn.Flatten(), nn.Linear(784, 6700), nn.Linear(6700, 6700), nn.Linear(6700, 10)
+    )
 
 
 def measured(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def call(*words: Any, **options: Any) -> Any:
         reset_peak()
-        before, result = status_mb("VmRSS"), method(*words, **options)
+        before = status_mb("VmRSS")
+        result = method(*words, **options)
         # A load has to bring in Adam's two moments, which the optimizer then keeps.
         moments = result["OPTIMIZER_STATE"]["state"].values() if result else []
         kept = sum(tensor.nbytes for state in moments for tensor in state.values()) / 1e6

@@ -1,7 +1,9 @@
-"""The shortest loops that train the lessons' Llama on the same batches: no snapshots, checks or step lines.
+"""The shortest loops that train the lessons' Llama on the same batches: no snapshots, checks or
+step lines.
 
---loop bare is llama.py under fully_shard, ddp is llama.py under DDP, and transformers is that library's Llama
-under fully_shard. Like the lessons, they score one held-out batch every --eval_every steps.
+--loop bare is llama.py under fully_shard, ddp is llama.py under DDP, and transformers is that
+library's Llama under fully_shard. Like the lessons, they score one held-out batch every
+--eval_every steps.
 """
 
 import json
@@ -16,10 +18,8 @@ from torch.distributed.fsdp import fully_shard
 
 import recipe
 from llama import Config, Llama
-from support import process
-from support.layouts import choose_layout
-from support.model_source import fill_weights, open_model
-from support.sequences import load_text
+from support.language import fill_weights, load_text, open_model
+from support.runtime import process
 
 
 def build(source: Any, args: Namespace) -> tuple[torch.nn.Module, Any]:
@@ -34,7 +34,8 @@ def build(source: Any, args: Namespace) -> tuple[torch.nn.Module, Any]:
     else:
         import transformers
 
-        ours, model = model, transformers.LlamaForCausalLM(transformers.LlamaConfig(**source.config))
+        ours = model
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**source.config))
         model.model.load_state_dict(ours.state_dict())
         for module in [*model.model.layers, model]:
             fully_shard(module)
@@ -49,10 +50,11 @@ def main(args: Namespace) -> None:
         process.tune_process_for_cpu(device)
     dist.init_process_group("gloo")
     source = open_model(args)
-    layout = choose_layout(source.shape, dist.get_world_size(), args)
+    layout = lesson.layout_from_flags(dist.get_world_size(), args)
     train, test, _ = load_text(source.tokenizer, layout, device, args)
     model, loss_of = build(source, args)
-    optimizer, start = recipe.build_optimizer(list(model.parameters()), args), time.perf_counter()
+    optimizer = recipe.build_optimizer(list(model.parameters()), args)
+    start = time.perf_counter()
     for step in range(1, args.steps + 1):
         recipe.set_learning_rate(optimizer, step - 1, args)
         (loss := loss_of(*train.shuffled((step - 1) * args.global_batch_size).pieces[0])).backward()
@@ -60,13 +62,21 @@ def main(args: Namespace) -> None:
         optimizer.step()
         optimizer.zero_grad()
         if step % args.eval_every == 0:
-            speed = args.eval_every * args.global_batch_size * args.seq_len / (time.perf_counter() - start)
+            speed = (
+                args.eval_every
+                * args.global_batch_size
+                * args.seq_len
+                / (time.perf_counter() - start)
+            )
             with torch.no_grad():
                 loss_of(*next(test.in_order()).pieces[0])
             if dist.get_rank() == 0:
                 with open(args.out / "metrics.jsonl", "a") as file:
                     print(
-                        json.dumps({"step": step, "train_loss": loss.item(), "tokens_per_s": speed}), file=file
+                        json.dumps(
+                            {"step": step, "train_loss": loss.item(), "tokens_per_s": speed}
+                        ),
+                        file=file,
                     )
                 print(f"step {step} | train loss {loss.item():.4f}", flush=True)
             start = time.perf_counter()

@@ -1,4 +1,4 @@
-"""Lesson 3 with one change in its task: a user's ordinary Dataset, in place of the images held in memory."""
+"""Lesson 3 with one change: an ordinary Dataset in place of the images held in memory."""
 
 from argparse import Namespace
 

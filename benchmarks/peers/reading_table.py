@@ -1,6 +1,8 @@
-"""ddp_rpc/main.py up to its first step, noting the most memory that each process adds while the table is read.
+"""ddp_rpc/main.py up to its first step, noting the most memory that each process adds while the
+table is read.
 
-Not by VmHWM, which counts the pages of PyTorch's libraries too. The system drops those during a long read.
+Not by VmHWM, which counts the pages of PyTorch's libraries too. The system drops those during a
+long read.
 """
 
 from argparse import Namespace

@@ -5,10 +5,9 @@ import torch
 
 from corpus import PADDING, load_corpus, windows
 from rnn import LanguageModel
-from support.devices import single_device
-from support.process import set_allocator_to_keep_memory
-from support.progress import Progress
-from support.run_directory import RunDirectory
+from support.reporting import Progress, RunDirectory
+from support.runtime import single_device
+from support.runtime.process import set_allocator_to_keep_memory
 
 
 def main() -> None:

@@ -1,4 +1,7 @@
-"""fsdp.py, noting how long each kind of save keeps the training waiting. Save too seldom for two to overlap."""
+"""fsdp.py, noting how long each kind of save keeps the training waiting.
+
+Save too seldom for two to overlap.
+"""
 
 import statistics
 import time
@@ -7,7 +10,7 @@ from typing import Any
 import fsdp as lesson
 from figures import report
 
-from support.sharded_snapshots import ShardedSnapshots
+from support.language import ShardedSnapshots
 
 pauses: dict[bool, list[float]] = {True: [], False: []}
 

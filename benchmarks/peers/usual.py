@@ -1,6 +1,8 @@
-"""The usual recipe: per-sample transforms, DataLoader, DistributedSampler, and DDP and Adam as they come.
+"""The usual recipe: per-sample transforms, DataLoader, DistributedSampler, and DDP and Adam as they
+come.
 
-With --tuned it has lesson 3's model, optimizer and DDP options, and with --cpu_settings those of the process.
+With --tuned it has lesson 3's model, optimizer and DDP options, and with --cpu_settings those of
+the process.
 """
 
 import torch
@@ -10,8 +12,8 @@ from common import CLASSES, SHAPE, Epoch, join_group, ordinary_datasets, start, 
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, DistributedSampler
 
-from support.models import build_model, build_optimizer, set_learning_rate
-from support.process import tune_process_for_cpu
+from support.runtime.process import tune_process_for_cpu
+from support.vision import build_model, build_optimizer, set_learning_rate
 
 
 def main() -> None:
@@ -35,7 +37,9 @@ def main() -> None:
         sampler.set_epoch(number)
         model.train()
         for images, labels in loader:
-            set_learning_rate(optimizer, args, (number - 1 + epoch.steps / len(loader)) / args.total_epochs)
+            set_learning_rate(
+                optimizer, args, (number - 1 + epoch.steps / len(loader)) / args.total_epochs
+            )
             loss = F.cross_entropy(model(images.to(device)), labels.to(device))
             optimizer.zero_grad()
             loss.backward()
@@ -45,7 +49,9 @@ def main() -> None:
 
         model.eval()
         with torch.no_grad():
-            right = torch.cat([model(x.to(device)).argmax(dim=1) == y.to(device) for x, y in test_loader])
+            right = torch.cat(
+                [model(x.to(device)).argmax(dim=1) == y.to(device) for x, y in test_loader]
+            )
         share = right.float().mean() / dist.get_world_size()
         dist.all_reduce(share)
         epoch.record(test_accuracy=share.item())

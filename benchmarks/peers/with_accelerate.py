@@ -14,8 +14,12 @@ def main() -> None:
     accelerator = Accelerator(cpu=device.type == "cpu")
     model = usual_model(args)
     loader = DataLoader(usual_dataset(args.data), args.batch_size, shuffle=True, drop_last=True)
-    model, optimizer, loader = accelerator.prepare(model, torch.optim.Adam(model.parameters(), args.lr), loader)
-    assert os.environ["WORLD_SIZE"] == "1" or isinstance(model, torch.nn.parallel.DistributedDataParallel)
+    model, optimizer, loader = accelerator.prepare(
+        model, torch.optim.Adam(model.parameters(), args.lr), loader
+    )
+    assert os.environ["WORLD_SIZE"] == "1" or isinstance(
+        model, torch.nn.parallel.DistributedDataParallel
+    )
 
     for number in range(1, args.total_epochs + 1):
         epoch = Epoch(args, number)

@@ -1,4 +1,7 @@
-"""The usual recipe under Lightning. With --tuned, Lightning gets everything that makes lesson 3 fast."""
+"""The usual recipe under Lightning.
+
+With --tuned, Lightning gets everything that makes lesson 3 fast.
+"""
 
 import os
 from argparse import Namespace
@@ -13,32 +16,38 @@ from common import Epoch, start, usual_dataset, usual_model
 from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
 
-from support.images import load_data
-from support.loading import load_batches
-from support.models import build_model, build_optimizer
-from support.process import tune_process_for_cpu
-from support.shuffle import shuffled_batches
+from support.data import load_batches, shuffled_batches
+from support.runtime.process import tune_process_for_cpu
+from support.vision import build_model, build_optimizer, load_images
 
 
 class OurBatches:
     def __init__(self, args: Namespace, device: torch.device) -> None:
-        self.args, self.device, self.data, self.epoch = args, device, load_data(args), 0
-        self.rank, self.world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        self.args = args
+        self.device = device
+        self.data = load_images(args)
+        self.epoch = 0
+        self.rank = int(os.environ["RANK"])
+        self.world_size = int(os.environ["WORLD_SIZE"])
 
     def __len__(self) -> int:
         return len(self.data.train) // (self.args.batch_size * self.world_size)
 
     def __iter__(self) -> Iterator[Any]:
         self.epoch += 1
-        args, train = self.args, self.data.train
-        batches = shuffled_batches(len(train), args.batch_size * self.world_size, args.seed, self.epoch)
+        args = self.args
+        train = self.data.train
+        batches = shuffled_batches(
+            len(train), args.batch_size * self.world_size, args.seed, self.epoch
+        )
         return load_batches(train, batches[:, self.rank :: self.world_size], self.device, args)
 
 
 class Classifier(lightning.LightningModule):
     def __init__(self, model: torch.nn.Module, args: Namespace) -> None:
         super().__init__()
-        self.model, self.args = model, args
+        self.model = model
+        self.args = args
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         if self.args.tuned:

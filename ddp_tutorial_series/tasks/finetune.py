@@ -1,4 +1,6 @@
-"""Fine-tune a pretrained ResNet on a folder of photos for each class. To use it, copy it over task.py.
+"""Fine-tune a pretrained ResNet on a folder of photos for each class.
+
+To use it, copy it over task.py.
 
     python single_gpu.py --data photos --weights imagenet
 
@@ -15,29 +17,40 @@ import torch.nn.functional as F
 from torch import nn
 from torchvision import models, transforms
 
-from support import images
-from support.cli import Parser, fraction, non_negative
 from support.data import Data
-from support.image_predictions import classify_images
-from support.pictures import Pictures, read_picture
-from support.pretrained import load_pretrained
-from support.printing import Percent, say
-from support.progress import one_cycle
+from support.reporting import one_cycle
+from support.runtime import Parser, Percent, fraction, non_negative, say
+from support.vision import (
+    Pictures,
+    add_data_arguments,
+    classify_images,
+    load_images,
+    load_pretrained,
+    read_picture,
+)
 
-AS_PRETRAINED = [transforms.ToTensor(), transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])]
+AS_PRETRAINED = [
+    transforms.ToTensor(),
+    transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),
+]
 
 
 def add_arguments(parser: Parser) -> None:
-    images.add_data_arguments(parser, side=224)  # --data, --image_size and --check_images.
+    add_data_arguments(parser, side=224)  # --data, --image_size and --check_images.
     parser.add_argument(
         "--model", choices=["resnet18", "resnet34", "resnet50"], default="resnet18", help="size"
     )
     parser.add_argument("--weights", help="imagenet, to download them, or a file (default: random)")
     parser.add_argument(
-        "--backbone_factor", type=non_negative, default=0.3, help="the backbone's rate, as a share of --lr"
+        "--backbone_factor",
+        type=non_negative,
+        default=0.3,
+        help="the backbone's rate, as a share of --lr",
     )
     parser.add_argument("--train_stem", action="store_true", help="do not freeze the first layers")
-    parser.add_argument("--sync_batchnorm", action="store_true", help="use the statistics of all ranks")
+    parser.add_argument(
+        "--sync_batchnorm", action="store_true", help="use the statistics of all ranks"
+    )
     parser.add_argument("--dropout", type=fraction, default=0.2, help="share of features to drop")
     parser.add_optimizer({"adam": 0.003, "sgd": 0.03})
     parser.set_defaults(workers=2)
@@ -45,21 +58,33 @@ def add_arguments(parser: Parser) -> None:
 
 
 def held_out_transform(side: int) -> transforms.Compose:
-    return transforms.Compose([transforms.Resize(side * 8 // 7), transforms.CenterCrop(side), *AS_PRETRAINED])
+    return transforms.Compose(
+        [transforms.Resize(side * 8 // 7), transforms.CenterCrop(side), *AS_PRETRAINED]
+    )
 
 
 def load_data(args: Namespace) -> Data:
-    found, side = images.load_data(args), args.image_size
-    augment = [transforms.RandomResizedCrop(side, scale=(0.6, 1)), transforms.RandomHorizontalFlip()]
-    train = Pictures(found.train, side, transforms.Compose([*augment, *AS_PRETRAINED]), found.levels)
-    return Data(train, Pictures(found.test, side, held_out_transform(side), found.levels), facts=found.facts)
+    found = load_images(args)
+    side = args.image_size
+    augment = [
+        transforms.RandomResizedCrop(side, scale=(0.6, 1)),
+        transforms.RandomHorizontalFlip(),
+    ]
+    train = Pictures(
+        found.train, side, transforms.Compose([*augment, *AS_PRETRAINED]), found.levels
+    )
+    return Data(
+        train, Pictures(found.test, side, held_out_transform(side), found.levels), facts=found.facts
+    )
 
 
 class Classifier(nn.Module):
     def __init__(self, backbone: models.ResNet, classes: int, args: Namespace) -> None:
         super().__init__()
         self.backbone = backbone
-        self.head = nn.Sequential(nn.Dropout(args.dropout), nn.Linear(backbone.fc.in_features, classes))
+        self.head = nn.Sequential(
+            nn.Dropout(args.dropout), nn.Linear(backbone.fc.in_features, classes)
+        )
         backbone.fc = nn.Identity()
         self.frozen = [] if args.train_stem else ["conv1", "bn1", "layer1"]
         for name in self.frozen:
@@ -77,7 +102,8 @@ class Classifier(nn.Module):
 
 def build_model(args: Namespace, facts: dict[str, Any]) -> nn.Module:
     backbone = models.get_model(args.model)
-    if not getattr(args, "predicting", False):  # Prediction loads the trained weights, and needs no others.
+    # Prediction loads the trained weights, and needs no others.
+    if not getattr(args, "predicting", False):
         if args.weights:
             load_pretrained(backbone, args.model, args.weights)
         else:
@@ -88,7 +114,10 @@ def build_model(args: Namespace, facts: dict[str, Any]) -> nn.Module:
 
 def build_optimizer(args: Namespace, model: Classifier) -> torch.optim.Optimizer:
     backbone = [parameter for parameter in model.backbone.parameters() if parameter.requires_grad]
-    groups = [{"params": backbone, "lr": args.lr * args.backbone_factor}, {"params": model.head.parameters()}]
+    groups = [
+        {"params": backbone, "lr": args.lr * args.backbone_factor},
+        {"params": model.head.parameters()},
+    ]
     if args.optimizer == "sgd":
         return torch.optim.SGD(groups, lr=args.lr, momentum=0.9, fused=True)
     return torch.optim.Adam(groups, lr=args.lr, fused=True)
@@ -120,12 +149,17 @@ def scores(totals: dict[str, torch.Tensor], count: int) -> dict[str, float]:
 
 
 def add_prediction_arguments(parser: Parser) -> None:
-    parser.add_argument("--picture", type=Path, help="also draw the images and their classes in this file")
+    parser.add_argument(
+        "--picture", type=Path, help="also draw the images and their classes in this file"
+    )
 
 
-def predict(model: nn.Module, args: Namespace, facts: dict[str, Any], inputs: list[str]) -> Iterable[str]:
+def predict(
+    model: nn.Module, args: Namespace, facts: dict[str, Any], inputs: list[str]
+) -> Iterable[str]:
     """`inputs` are image files and directories."""
-    side, transform = args.image_size, held_out_transform(args.image_size)
+    side = args.image_size
+    transform = held_out_transform(args.image_size)
     return classify_images(
         model,
         lambda path: transform(read_picture(path, side, facts.get("levels"))),

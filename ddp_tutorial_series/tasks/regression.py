@@ -14,23 +14,23 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from support.arrays import read_arrays
-from support.cli import SAMPLE_DATA, Parser, fraction, up_to
-from support.data import Data
-from support.errors import UsageError
-from support.finished_run import earlier_facts
-from support.printing import say
-from support.progress import one_cycle
+from support.data import Data, read_arrays
+from support.reporting import earlier_facts, one_cycle
+from support.runtime import SAMPLE_DATA, Parser, UsageError, fraction, say, up_to
 
 SAMPLE = SAMPLE_DATA.parent / "tasks/sample_arrays/brightness.npz"
 
 
 def add_arguments(parser: Parser) -> None:
-    parser.add_argument("--data", type=Path, default=SAMPLE, help=".npz file, with a row for each sample")
+    parser.add_argument(
+        "--data", type=Path, default=SAMPLE, help=".npz file, with a row for each sample"
+    )
     parser.add_argument("--test_data", type=Path, help="held-out file (default: a fifth of --data)")
     parser.add_argument("--x", default="x", help="the array of inputs")
     parser.add_argument("--y", default="y", help="the array of targets")
-    parser.add_argument("--hidden_size", type=up_to(65_536), default=128, help="units in each of two layers")
+    parser.add_argument(
+        "--hidden_size", type=up_to(65_536), default=128, help="units in each of two layers"
+    )
     parser.add_argument("--dropout", type=fraction, default=0.1, help="share of units to drop")
     parser.add_optimizer({"adam": 0.003, "sgd": 0.02})
     parser.set_defaults(total_epochs=20)
@@ -40,11 +40,12 @@ def add_arguments(parser: Parser) -> None:
 
 
 def scaled(values: torch.Tensor, facts: dict[str, Any], name: str) -> torch.Tensor:
-    """In float64 first: float32 cannot tell large numbers, such as timestamps, from their neighbours."""
+    """Scale in float64, because float32 would round large numbers such as timestamps."""
     mean, spread = torch.tensor(facts[name], dtype=torch.float64)
     if values.shape[1] != len(mean):
         raise UsageError(
-            f"{name} has {values.shape[1]} numbers a row, and {len(mean)} in training. Give as many."
+            f"{name} has {values.shape[1]} numbers a row, and {len(mean)} in training. Give as "
+            "many."
         )
     return ((values - mean) / spread).float()
 
@@ -57,8 +58,12 @@ def load_data(args: Namespace) -> Data:
         order = torch.randperm(len(train[0]), generator=torch.Generator().manual_seed(args.seed))
         test = [array[order[: len(order) // 5]] for array in train]
         train = [array[order[len(order) // 5 :]] for array in train]
-    (rows, inputs), targets = train[0].shape, train[1].shape[1]
-    say(f"{rows} + {len(test[0])} rows | {inputs} inputs in {args.x!r} | {targets} targets in {args.y!r}")
+    rows, inputs = train[0].shape
+    targets = train[1].shape[1]
+    say(
+        f"{rows} + {len(test[0])} rows | {inputs} inputs in {args.x!r} | {targets} targets in "
+        f"{args.y!r}"
+    )
 
     facts = {}
     for name, array in zip("xy", train, strict=True):  # From the training rows alone.
@@ -70,7 +75,10 @@ def load_data(args: Namespace) -> Data:
 
 
 class Regressor(nn.Sequential):
-    """From scaled inputs to scaled targets. `spread` takes an error back to the targets' own units."""
+    """From scaled inputs to scaled targets.
+
+    `spread` takes an error back to the targets' own units.
+    """
 
     spread: torch.Tensor
 
@@ -100,7 +108,7 @@ def losses(model: nn.Module, batch: Any) -> torch.Tensor:
 
 
 def totals(model: Regressor, batch: Any) -> dict[str, torch.Tensor]:
-    """R² needs the variance of all the held-out targets, which follows from their sum and sum of squares."""
+    """R² needs the variance of all the targets, which follows from sums of y and y²."""
     x, y = batch
     errors = (model(x) - y).square().sum(dim=0)
     return {
@@ -120,11 +128,17 @@ def scores(totals: dict[str, torch.Tensor], count: int) -> dict[str, float]:
     }
 
 
-def predict(model: nn.Module, args: Namespace, facts: dict[str, Any], inputs: list[str]) -> Iterable[str]:
-    """`inputs` are .npz files. Each of their rows gets a line, with commas between several targets."""
+def predict(
+    model: nn.Module, args: Namespace, facts: dict[str, Any], inputs: list[str]
+) -> Iterable[str]:
+    """`inputs` are .npz files.
+
+    Each of their rows gets a line, with commas between several targets.
+    """
     if args.probabilities:
         raise UsageError("a regression has no probabilities. Leave out --probabilities.")
-    device, (mean, spread) = next(model.parameters()).device, torch.tensor(facts["y"], dtype=torch.float64)
+    device = next(model.parameters()).device
+    mean, spread = torch.tensor(facts["y"], dtype=torch.float64)
     for path in inputs:
         (x,) = read_arrays(Path(path), [args.x])
         for rows in scaled(x, facts, "x").split(1024):

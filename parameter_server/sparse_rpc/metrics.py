@@ -43,7 +43,11 @@ def summarise(everyone: list[Metrics]) -> Summary:
         for name, values in metrics.values.items():
             pooled[name] += values
     return {
-        name: {"mean": statistics.fmean(v), "median": statistics.median(v), "p95": float(np.percentile(v, 95))}
+        name: {
+            "mean": statistics.fmean(v),
+            "median": statistics.median(v),
+            "p95": float(np.percentile(v, 95)),
+        }
         for name, v in pooled.items()
     }
 
@@ -52,6 +56,8 @@ def table(summaries: dict[str, Summary]) -> str:
     lines = [f"{'':18}{'':20}{'mean':>15}{'median':>15}{'p95':>15}"]
     for who, summary in summaries.items():
         for i, (name, figures) in enumerate(summary.items()):
-            cells = "".join(f"{value:15,.{2 * name.endswith('_ms')}f}" for value in figures.values())
+            cells = "".join(
+                f"{value:15,.{2 * name.endswith('_ms')}f}" for value in figures.values()
+            )
             lines.append(f"{'' if i else who:18}{name:20}{cells}")
     return "\n".join(lines)

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from support.files import is_json_with, not_ours, write_atomically
-from support.run_directory import require_finite
+from support.reporting import require_finite
+from support.runtime import is_json_with, not_ours, write_atomically
 
 from .metrics import Metrics, summarise, table
 from .trainers import DdpTrainer
@@ -18,14 +18,18 @@ Findings = dict[str, dict[str, Any]]
 
 
 def findings(trainers: dict[str, DdpTrainer]) -> Findings:
-    """What one process has to tell, with how far each trainer's weights ended from the first one's."""
+    """One process's results, with each trainer's distance from the first one's weights."""
     first = next(iter(trainers.values())).module
     found = {}
     for name, trainer in trainers.items():
         require_finite(trainer.losses, {})
         pairs = zip(trainer.module.parameters(), first.parameters(), strict=True)
         difference = max((ours - theirs).abs().max().item() for ours, theirs in pairs)
-        found[name] = {"metrics": trainer.metrics, "losses": trainer.losses, "difference": difference}
+        found[name] = {
+            "metrics": trainer.metrics,
+            "losses": trainer.losses,
+            "difference": difference,
+        }
     return found
 
 
@@ -36,7 +40,9 @@ def require_own_report(out: Path) -> None:
         raise not_ours(path)
 
 
-def report(servers: list[Metrics], trainers: list[Findings], settings: dict[str, Any], args: Namespace) -> None:
+def report(
+    servers: list[Metrics], trainers: list[Findings], settings: dict[str, Any], args: Namespace
+) -> None:
     summary: dict[str, Any] = {}
     for name in trainers[0]:
         found = [trainer[name] for trainer in trainers]
@@ -46,7 +52,12 @@ def report(servers: list[Metrics], trainers: list[Findings], settings: dict[str,
             "last_loss": statistics.fmean(one["losses"][-1] for one in found),
             "weight_difference": max(one["difference"] for one in found),
         }
-    print(table({name: one["metrics"] for name, one in summary.items()} | {"servers": summarise(servers)}))
+    print(
+        table(
+            {name: one["metrics"] for name, one in summary.items()}
+            | {"servers": summarise(servers)}
+        )
+    )
     baseline = next(iter(summary))
     for name, one in summary.items():
         one["speed_up"] = (
@@ -54,7 +65,13 @@ def report(servers: list[Metrics], trainers: list[Findings], settings: dict[str,
         )
         print(
             f"{name}: {one['speed_up']:.2f} times the speed of {baseline}, weights within "
-            f"{one['weight_difference']:.0e} of it, loss {one['first_loss']:.3f} to {one['last_loss']:.3f}"
+            f"{one['weight_difference']:.0e} of it, loss {one['first_loss']:.3f} to "
+            f"{one['last_loss']:.3f}"
         )
-    result = dict(settings=settings, torch=str(torch.__version__), trainers=summary, servers=summarise(servers))
+    result = dict(
+        settings=settings,
+        torch=str(torch.__version__),
+        trainers=summary,
+        servers=summarise(servers),
+    )
     write_atomically(args.out / "benchmark.json", (json.dumps(result, indent=1) + "\n").encode())

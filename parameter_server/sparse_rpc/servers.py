@@ -9,11 +9,12 @@ import torch
 from torch.distributed.rpc.functions import async_execution
 from torch.futures import Future
 
-from support.rpc_job import published
+from support.rpc import published
 
 from .metrics import Metrics, now
 
-# Row numbers and their values. A COO tensor would cross RPC with its spare storage, and lose its flags.
+# Row numbers and their values. A COO tensor would cross RPC with its spare storage, and lose its
+# flags.
 Rows = tuple[torch.Tensor, torch.Tensor]
 
 
@@ -23,10 +24,12 @@ def sum_repeats(rows: torch.Tensor, values: torch.Tensor) -> Rows:
 
 
 class ParameterServerBase(ABC):
-    """Gathers one gradient from each trainer for a step and bucket, and answers them all with `combine`."""
+    """Gathers each trainer's gradient for a step and bucket, and answers with `combine`."""
 
     def __init__(self, trainers: int, device: torch.device, metrics: Metrics) -> None:
-        self.trainers, self.device, self.metrics = trainers, device, metrics
+        self.trainers = trainers
+        self.device = device
+        self.metrics = metrics
         self.lock = threading.Lock()
         self.pending: dict[tuple[int, int], tuple[Future, dict[int, Rows], float]] = {}
 
@@ -59,7 +62,10 @@ class AverageParameterServer(ParameterServerBase):
 
 @async_execution
 def submit(step: int, bucket: int, trainer: int, gradient: Rows) -> Future:
-    """What trainers call. It returns a future, so any number can wait without holding an RPC thread."""
+    """What trainers call.
+
+    It returns a future, so any number can wait without holding an RPC thread.
+    """
     return published().receive(step, bucket, trainer, gradient)
 
 

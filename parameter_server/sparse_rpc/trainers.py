@@ -21,16 +21,22 @@ class DdpTrainer:
     sparse = False
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device, args: Namespace) -> None:
-        self.group, self.device, self.args = group, device, args
+        self.group = group
+        self.device = device
+        self.args = args
         self.module = Model(args, self.sparse).to(device)
         device_ids = None if device.type == "cpu" else [device.index]
-        self.model = DDP(self.module, device_ids=device_ids, process_group=group, gradient_as_bucket_view=True)
+        self.model = DDP(
+            self.module, device_ids=device_ids, process_group=group, gradient_as_bucket_view=True
+        )
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=args.lr)
-        self.metrics, self.step = Metrics(args.warm_up), 0
+        self.metrics = Metrics(args.warm_up)
+        self.step = 0
         self.losses: list[float] = []
 
     def train_step(self, batch: Batch) -> None:
-        ids, labels = [bags.to(self.device) for bags in batch[0]], batch[1].to(self.device)
+        ids = [bags.to(self.device) for bags in batch[0]]
+        labels = batch[1].to(self.device)
         with self.metrics.timing("step_ms", self.step, self.device):
             self.optimizer.zero_grad()
             with self.metrics.timing("forward_ms", self.step, self.device):
@@ -43,7 +49,7 @@ class DdpTrainer:
         self.step += 1
 
     def payload(self, ids: list[torch.Tensor]) -> int:
-        """The bytes of gradient that a step hands over: a sparse table sends each used row and its number."""
+        """The bytes of gradient in a step. A sparse table sends each used row and its index."""
         if not self.sparse:
             return sum(parameter.nbytes for parameter in self.module.parameters())
         dense = sum(parameter.nbytes for parameter in self.module.dense.parameters())
@@ -66,30 +72,42 @@ class DdpSparseRpcTrainer(DdpTrainer):
         self.model.register_comm_hook(self, DdpSparseRpcTrainer.hook)
 
     def hook(self, bucket: dist.GradBucket) -> Future[torch.Tensor]:
-        """DDP calls this as each bucket becomes ready, and goes on with the backward pass meanwhile."""
-        gradient, servers, start = bucket.buffer(), self.args.servers, now(self.device)
+        """DDP calls this as each bucket becomes ready, while the backward pass goes on."""
+        gradient = bucket.buffer()
+        servers = self.args.servers
+        start = now(self.device)
         if not gradient.is_sparse:
             return allreduce_hook(self.group, bucket)
 
         # The gradient has a row for each id in the batch, repeats included.
         rows, values = sum_repeats(gradient._indices()[0], gradient._values())
         if not self.args.device_rpc:
-            rows, values = rows.cpu(), values.cpu()
+            rows = rows.cpu()
+            values = values.cpu()
         calls = []
         for server in range(servers):
             # Every server gets a call, even an empty one, because it waits for every trainer.
-            share = (rows, values) if servers == 1 else (rows[mine := rows % servers == server], values[mine])
-            call = (self.step, bucket.index(), self.group.rank(), share)
+            part = rows, values
+            if servers > 1:
+                theirs = rows % servers == server
+                part = rows[theirs], values[theirs]
+            call = (self.step, bucket.index(), self.group.rank(), part)
             calls.append(rpc.rpc_async(f"server{server}", submit, args=call))
 
         def assemble(_: Future) -> torch.Tensor:
             answers = zip(*(call.wait() for call in calls), strict=True)
             rows, means = (torch.cat(parts).to(self.device) for parts in answers)
-            mean = torch.sparse_coo_tensor(rows.unsqueeze(0), means, gradient.shape, check_invariants=False)
+            mean = torch.sparse_coo_tensor(
+                rows.unsqueeze(0), means, gradient.shape, check_invariants=False
+            )
             self.metrics.add("hook_ms", self.step, now(self.device) - start)
             return mean
 
         return torch.futures.collect_all(calls).then(assemble)
 
 
-TRAINERS = {"ddp": DdpTrainer, "ddp_sparse": DdpSparseTrainer, "ddp_sparse_rpc": DdpSparseRpcTrainer}
+TRAINERS = {
+    "ddp": DdpTrainer,
+    "ddp_sparse": DdpSparseTrainer,
+    "ddp_sparse_rpc": DdpSparseRpcTrainer,
+}

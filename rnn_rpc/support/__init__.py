@@ -1,6 +1,18 @@
-"""Mechanics that the examples share, one job a file. The ideas are in the scripts one level up."""
+"""Mechanics that the examples share. The ideas are in the scripts one level up.
 
-import os
+Each package imports only those above it in this list. A folder has the ones that it uses.
 
-# Scripts copied from an earlier release import modules that have since been renamed. No script here does.
-__path__.append(os.path.join(os.path.dirname(__file__), "released"))
+    runtime      Start a process, join the job, stop on a signal, and fail in one line.
+    reporting    The run's directory, its progress, and what people see.
+    data         A task's data, in batches.
+    saving       Snapshots, and resuming from them.
+    rpc          Start, watch and end RPC.
+    vision       Image files and models.
+    language     Tokens, layouts, sharded snapshots and export.
+
+Import from a package, as in `from support.runtime import Parser`. Its modules are internal.
+"""
+
+from . import old_names
+
+old_names.install()

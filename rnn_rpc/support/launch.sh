@@ -31,7 +31,7 @@ read_arguments() {
 default_processes() {
   local device=auto
   [[ " ${arguments[*]-} " =~ \ --device[\ =]cpu\  ]] && device=cpu
-  (cd -- "$folder" && "$python" -c "from support.devices import default_processes as n; print(n('$device'))")
+  (cd -- "$folder" && "$python" -c "from support.runtime import default_processes as n; print(n('$device'))")
 }
 
 # launch PROCESSES [MORE ARGS...]

@@ -26,8 +26,13 @@ def write_idx(directory, train, test, separator="-", zipped=False):
     directory.mkdir(parents=True, exist_ok=True)
     for split, size in (("train", train), ("t10k", test)):
         for kind, array in zip(("images", "labels"), sample(split), strict=True):
-            name, content = f"{split}-{kind}{separator}idx{array.ndim}-ubyte", idx_bytes(array[:size])
-            (directory / (name + ".gz" * zipped)).write_bytes(gzip.compress(content) if zipped else content)
+            name, content = (
+                f"{split}-{kind}{separator}idx{array.ndim}-ubyte",
+                idx_bytes(array[:size]),
+            )
+            (directory / (name + ".gz" * zipped)).write_bytes(
+                gzip.compress(content) if zipped else content
+            )
     return directory
 
 

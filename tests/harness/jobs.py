@@ -36,7 +36,9 @@ LIMIT = 400  # It only ends a test that hangs. Each promise's own bound is given
 def until(condition, what, seconds=LIMIT):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"waited {seconds} s for {what() if callable(what) else what}"
+        assert time.monotonic() < deadline, (
+            f"waited {seconds} s for {what() if callable(what) else what}"
+        )
         time.sleep(0.03)
     return result
 
@@ -48,7 +50,9 @@ def free_port():
 
 
 def first_lines(source, lines, directory):
-    (path := directory / source.name).write_text("".join(source.read_text().splitlines(keepends=True)[:lines]))
+    (path := directory / source.name).write_text(
+        "".join(source.read_text().splitlines(keepends=True)[:lines])
+    )
     return path
 
 
@@ -67,7 +71,12 @@ class Job:
         if cold:
             with open(self.files[0], "ab") as out, open(self.files[1], "ab") as err:
                 self.process = subprocess.Popen(
-                    self.command, env=environment, cwd=cwd, stdin=subprocess.DEVNULL, stdout=out, stderr=err
+                    self.command,
+                    env=environment,
+                    cwd=cwd,
+                    stdin=subprocess.DEVNULL,
+                    stdout=out,
+                    stderr=err,
                 )
         else:
             self.process = warm.start(self.command[1:], environment, cwd, *self.files)
@@ -78,7 +87,11 @@ class Job:
 
     @property
     def status(self):
-        return self.process.poll() if isinstance(self.process, subprocess.Popen) else self.process.exitcode
+        return (
+            self.process.poll()
+            if isinstance(self.process, subprocess.Popen)
+            else self.process.exitcode
+        )
 
     @property
     def stdout(self):
@@ -93,7 +106,7 @@ class Job:
         return re.findall(r"^error: .*", self.output, re.MULTILINE)
 
     def pids(self):
-        """The job's live processes, orphans too: those that write to the log that we made for it."""
+        """The job's live processes, orphans too: those that write to its log."""
         found = []
         for link in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):
@@ -124,7 +137,7 @@ class Job:
         return self
 
     def refuses(self, *phrases, seconds=LIMIT):
-        """One `error:` line with these phrases, a non-zero status, and no traceback through our code."""
+        """One `error:` line with these phrases, a non-zero status, and no traceback of ours."""
         assert len(self.fails(seconds).errors) == 1, self
         assert all(str(phrase) in self.errors[0] for phrase in phrases), self
         assert not re.search(rf'File ".*/({"|".join(FOLDERS)})/.*", line', self.output), self
@@ -148,13 +161,17 @@ class Job:
 
 
 class Launcher:
-    """Starts jobs in one directory. They are warm (see warm.py) unless `cold`, or on a test host."""
+    """Starts jobs in one directory.
+
+    They are warm (see warm.py) unless `cold`, or on a test host.
+    """
 
     def __init__(self, directory, hardware=False):
         self.directory, self.jobs = directory, []
         self.environment = os.environ | {
             "OMP_NUM_THREADS": "1",
-            "NVIDIA_TF32_OVERRIDE": "0",  # Promise 2 needs full float32, and convolutions default to TF32.
+            # Promise 2 needs full float32, and convolutions default to TF32.
+            "NVIDIA_TF32_OVERRIDE": "0",
             "PYTHON": sys.executable,
             "PYTHONUNBUFFERED": "1",
             "PYTHONDONTWRITEBYTECODE": "",  # Or every process compiles support/ anew.
@@ -165,7 +182,9 @@ class Launcher:
         self.always_cold = hardware
 
     def command(self, *words, cold=True, env=None, cwd=None, host=None, **probes):
-        environment = self.environment | {"TEST_PROBES": json.dumps(probes, default=str)} | (env or {})
+        environment = (
+            self.environment | {"TEST_PROBES": json.dumps(probes, default=str)} | (env or {})
+        )
         environment = {name: str(value) for name, value in environment.items() if value is not None}
         if host:
             words, cwd = ("ip", "netns", "exec", host.name, *words), cwd or host.directory
@@ -177,7 +196,9 @@ class Launcher:
     def python(self, *words, cold=False, **options):
         return self.command(sys.executable, *words, cold=cold, **options)
 
-    def torchrun(self, processes, script, *words, flags=("--standalone", "--local-addr=127.0.0.1"), **options):
+    def torchrun(
+        self, processes, script, *words, flags=("--standalone", "--local-addr=127.0.0.1"), **options
+    ):
         launcher = ("-m", "torch.distributed.run", f"--nproc-per-node={processes}", *flags)
         return self.python(*launcher, script, *words, **options)
 
@@ -186,7 +207,10 @@ class Launcher:
         return self.torchrun(processes, script, *words, flags=flags, cold=True, **options)
 
     def nodes(self, processes, script, *words, hosts=None, each=None, **options):
-        """A launcher for each count in `processes`, on loopback or on test hosts. `each` adds options."""
+        """A launcher for each count in `processes`, on loopback or on test hosts.
+
+        `each` adds options.
+        """
         address, port, jobs = hosts[0].address if hosts else "127.0.0.1", free_port(), []
         for node, count in enumerate(processes):
             flags = [f"--nnodes={len(processes)}", f"--node-rank={node}"]

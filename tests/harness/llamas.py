@@ -14,7 +14,11 @@ SENTENCES = (LLM / "sample_data/sentences.txt").read_text().splitlines()
 # 3 layers and 301 tokens divide by no number of stages or slices that the tests use.
 SHAPE = dict(vocab_size=301, hidden_size=32, intermediate_size=48, num_hidden_layers=3)
 SHAPE |= dict(
-    num_attention_heads=8, num_key_value_heads=4, initializer_range=0.1, eos_token_id=0, bos_token_id=0
+    num_attention_heads=8,
+    num_key_value_heads=4,
+    initializer_range=0.1,
+    eos_token_id=0,
+    bos_token_id=0,
 )
 
 
@@ -33,9 +37,9 @@ def write_llama(directory, dtype=torch.float32, shard="1GB", **config):
         SENTENCES[:300], SHAPE["vocab_size"], special_tokens=["<end>"], show_progress=False
     )
     tokenizer = tokenizers.Tokenizer.from_str(pieces.to_str())
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(
-        directory
-    )
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<end>"
+    ).save_pretrained(directory)
     return directory
 
 
@@ -53,12 +57,19 @@ def in_transformers(directory):
 
 def greedy_text(directory, prompt, tokens):
     model, tokenizer = in_transformers(directory)
-    written = model.generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=tokens, do_sample=False)
-    return tokenizer.decode(written[0], skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    written = model.generate(
+        **tokenizer(prompt, return_tensors="pt"), max_new_tokens=tokens, do_sample=False
+    )
+    return tokenizer.decode(
+        written[0], skip_special_tokens=True, clean_up_tokenization_spaces=False
+    )
 
 
 def write_examples(path, count):
-    """Completions of very unequal lengths, so that no two ranks hold as many tokens. Some get cut."""
+    """Completions of very unequal lengths, so that no two ranks hold as many tokens.
+
+    Some get cut.
+    """
     chance, lines = random.Random(0), []
     for sentence in SENTENCES[:count]:
         cut = chance.randrange(len(sentence))

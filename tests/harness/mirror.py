@@ -15,7 +15,7 @@ from .images import write_idx
 
 @contextlib.contextmanager
 def serve_data_sets(tmp_path):
-    """A loopback server for tmp_path/mirror, the paths it was asked for, and code that points at it."""
+    """A loopback server for tmp_path/mirror, the paths requested, and code that points at it."""
     root, asked = write_idx(tmp_path / "mirror", 64, 8, zipped=True), []
     batch = {"data": np.arange(64 * 3072).astype(np.uint8).reshape(64, -1), "labels": [0, 1] * 32}
     with tarfile.open(root / "cifar.tar.gz", "w:gz") as archive:
@@ -43,6 +43,12 @@ CIFAR10.train_list = CIFAR10.test_list = [["batch", md5["batch"]]]
 CIFAR10.meta = dict(filename="meta", key="label_names", md5=md5["meta"])
 """
         try:
-            yield asked, {"patch": {"code": code}, "env": {"TORCH_HOME": tmp_path / "cache", "no_proxy": "*"}}
+            yield (
+                asked,
+                {
+                    "patch": {"code": code},
+                    "env": {"TORCH_HOME": tmp_path / "cache", "no_proxy": "*"},
+                },
+            )
         finally:
             server.shutdown()

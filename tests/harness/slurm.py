@@ -49,15 +49,20 @@ class Cluster:
         ).stdout
 
     def state(self, job):
-        return self.ask("squeue", "--noheader", "--states=all", "--format=%T", f"--jobs={job}").strip()
+        return self.ask(
+            "squeue", "--noheader", "--states=all", "--format=%T", f"--jobs={job}"
+        ).strip()
 
 
 @contextlib.contextmanager
 def one_node_cluster(launch):
-    if missing := [name for name in ("munged", "slurmctld", "slurmd", "sbatch") if not shutil.which(name)]:
+    if missing := [
+        name for name in ("munged", "slurmctld", "slurmd", "sbatch") if not shutil.which(name)
+    ]:
         pytest.skip(f"Slurm is not installed: no {missing[0]}")
     with namespace() as name, tempfile.TemporaryDirectory() as directory:
-        ip("-n", name, "address", "add", "192.0.2.1/32", "dev", "lo")  # Or getaddrinfo finds no address.
+        # Or getaddrinfo finds no address.
+        ip("-n", name, "address", "add", "192.0.2.1/32", "dev", "lo")
         home = Path(directory)
         (home / "slurm.conf").write_text(
             CONFIGURATION.format(node=socket.gethostname().split(".")[0], home=home)

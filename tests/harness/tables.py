@@ -9,12 +9,14 @@ import torch.nn.functional as F
 
 from features import load_splits
 from hybrid_model import LocalModel
-from support.shuffle import shuffled_batches
+from support.data import shuffled_batches
 from table import LABEL_NAMES, read_table
 
 from .results import metrics
 
-DEFAULTS = dict(no_header=False, delimiter=None, quotes="auto", encoding=None, label=None, columns=None)
+DEFAULTS = dict(
+    no_header=False, delimiter=None, quotes="auto", encoding=None, label=None, columns=None
+)
 
 
 def read(tmp_path, content, **flags):

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from .images import write_folders
 from .jobs import ROOT, SERIES, first_lines
 
-# Integer inputs of unequal lengths, a collate function, tensors at every depth, and a tuple as the output.
+# Integer inputs of unequal lengths, a collate function, tensors at every depth, and a tuple as the
+# output.
 NESTED = """
 import collections, dataclasses
 Pair = collections.namedtuple("Pair", "mask names")
@@ -43,7 +44,9 @@ class Ready(NamedTuple):
 
 READY = {
     "text": Ready(["test_accuracy", "test_macro_f1"], ["a small animal with fur", "", "Ελλάδα"], 3),
-    "regression": Ready(["test_rmse", "test_r2"], [SERIES / "tasks/sample_arrays/brightness.npz"], 2000),
+    "regression": Ready(
+        ["test_rmse", "test_r2"], [SERIES / "tasks/sample_arrays/brightness.npz"], 2000
+    ),
     "finetune": Ready(["test_accuracy"], [SERIES / "sample_data/images"], 3),
 }
 
@@ -52,20 +55,30 @@ def with_task(directory, source):
     folder = directory / "series"
     if not folder.exists():
         shutil.copytree(SERIES, folder, ignore=shutil.ignore_patterns("runs", "__pycache__"))
-    shutil.rmtree(folder / "__pycache__", ignore_errors=True)  # Python may miss an edit within one second.
+    # Python may miss an edit within one second.
+    shutil.rmtree(folder / "__pycache__", ignore_errors=True)
     (folder / "task.py").write_text(source)
     return folder
 
 
 def own_task(directory, *changes):
-    return with_task(directory, "\n".join([(ROOT / "tests/fixtures/own_task.py").read_text(), *changes]))
+    return with_task(
+        directory, "\n".join([(ROOT / "tests/fixtures/own_task.py").read_text(), *changes])
+    )
 
 
 def ready_task(name, directory):
     """The folder, and flags that make its job small."""
     folder, words = with_task(directory, (SERIES / f"tasks/{name}.py").read_text()), []
     if name == "finetune":
-        words = ["--data", write_folders(directory / "photos", 30), "--image_size", 32, "--lr", 0.001]
+        words = [
+            "--data",
+            write_folders(directory / "photos", 30),
+            "--image_size",
+            32,
+            "--lr",
+            0.001,
+        ]
     elif name == "text":
         words = ["--data", first_lines(SERIES / "tasks/sample_text/topics.csv", 758, directory)]
     return folder, words

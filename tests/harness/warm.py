@@ -1,7 +1,8 @@
 """Run a Python command line in a fork of a process that has already imported torch.
 
 Importing takes most of a short job's time. A warm job still runs the real script under the real
-torchrun, which forks its workers (--run-path --start-method fork) in place of starting interpreters.
+torchrun, which forks its workers (--run-path --start-method fork) in place of starting
+interpreters.
 """
 
 import gc
@@ -13,8 +14,17 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-PRELOAD = ["torch._dynamo", "torchvision", "torch.distributed.run", "torch.distributed.optim", __name__]
-PRELOAD += [f"torch.distributed.{name}" for name in ("checkpoint.state_dict", "pipelining", "tensor.parallel")]
+PRELOAD = [
+    "torch._dynamo",
+    "torchvision",
+    "torch.distributed.run",
+    "torch.distributed.optim",
+    __name__,
+]
+PRELOAD += [
+    f"torch.distributed.{name}"
+    for name in ("checkpoint.state_dict", "pipelining", "tensor.parallel")
+]
 
 
 def start(arguments, environment, cwd, stdout, stderr):

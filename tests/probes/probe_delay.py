@@ -17,4 +17,7 @@ def install(rank, seconds):
 
         return call
 
-    torch.autograd.grad, dist_autograd.backward = slowed(torch.autograd.grad), slowed(dist_autograd.backward)
+    torch.autograd.grad, dist_autograd.backward = (
+        slowed(torch.autograd.grad),
+        slowed(dist_autograd.backward),
+    )

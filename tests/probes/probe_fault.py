@@ -1,4 +1,4 @@
-"""Make something happen to a rank after an optimizer step, at an RPC call, or half-way through a save."""
+"""Cause a fault in a rank: after an optimizer step, at an RPC call, or in the middle of a save."""
 
 import os
 import signal

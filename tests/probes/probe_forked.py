@@ -18,7 +18,8 @@ def forget_handlers():
 def reseed():
     """Forks share the state of torch's and NumPy's generators, which would hide a missing seed.
 
-    The seed of `hash` cannot be changed. For that, each folder has an equality test in new interpreters.
+    The seed of `hash` cannot be changed. For that, each folder has an equality test in new
+    interpreters.
     """
     import numpy
     import torch
@@ -30,8 +31,9 @@ def reseed():
 def released_together(start_processes):
     """Hold the workers until the last is forked.
 
-    torchrun's store looks up the name of each worker that connects. A worker forked during a lookup inherits
-    glibc's resolver lock, held by a thread that it does not have, and hangs in its own first lookup.
+    torchrun's store looks up the name of each worker that connects. A worker forked during a lookup
+    inherits glibc's resolver lock, held by a thread that it does not have, and hangs in its own
+    first lookup.
     """
 
     def start(fn, **options):
@@ -57,7 +59,8 @@ def fork_workers():
     import torch.multiprocessing as mp
 
     mp.start_processes = released_together(mp.start_processes)
-    os.environ.update(PET_RUN_PATH="1", PET_START_METHOD="fork")  # As --run-path --start-method fork.
+    # As --run-path --start-method fork.
+    os.environ.update(PET_RUN_PATH="1", PET_START_METHOD="fork")
     os.register_at_fork(after_in_child=forget_handlers)
 
 

@@ -1,10 +1,10 @@
 """A simulated accelerator called "sim", whose tensors compute on the CPU and obey a device's rules.
 
-Tensors of different devices do not mix, device tensors do not cross RPC, and CPU tensors do not enter
-its backend's collectives. Like some real devices it has no float64, and convolves in TF32 unless that is
-turned off. Like NCCL from torch 2.15, a group serves one device: `device_id`, or else the local rank's.
-Set-up calls are printed as `sim: {json}` lines for the tests to read.
-Its streams do nothing, so it cannot show a missing synchronisation.
+Tensors of different devices do not mix, device tensors do not cross RPC, and CPU tensors do not
+enter its backend's collectives. Like some real devices it has no float64, and convolves in TF32
+unless that is turned off. Like NCCL from torch 2.15, a group serves one device: `device_id`, or
+else the local rank's. Set-up calls are printed as `sim: {json}` lines for the tests to read. Its
+streams do nothing, so it cannot show a missing synchronisation.
 """
 
 import contextlib
@@ -29,7 +29,9 @@ libraries = []
 
 def log(event, **details):
     ranks = {name.lower(): int(os.environ.get(name, 0)) for name in ("RANK", "LOCAL_RANK")}
-    os.write(2, f"sim: {json.dumps({'event': event, 'pid': os.getpid(), **ranks, **details})}\n".encode())
+    os.write(
+        2, f"sim: {json.dumps({'event': event, 'pid': os.getpid(), **ranks, **details})}\n".encode()
+    )
 
 
 def current_index():
@@ -57,7 +59,9 @@ class SimTensor(torch.Tensor):
         options = dict(dtype=inner.dtype, layout=inner.layout)
         if not inner.is_sparse:
             options |= dict(strides=inner.stride(), storage_offset=inner.storage_offset())
-        tensor = torch.Tensor._make_wrapper_subclass(cls, inner.shape, device=indexed(device), **options)
+        tensor = torch.Tensor._make_wrapper_subclass(
+            cls, inner.shape, device=indexed(device), **options
+        )
         tensor.inner = inner
         return tensor
 
@@ -101,9 +105,15 @@ def called_by(file):
 
 
 def require_the_groups_device(args, devices):
-    group = dist.ProcessGroup.unbox(next(arg for arg in args if isinstance(arg, torch.ScriptObject)))
-    guess = torch.device("sim", int(os.environ.get("LOCAL_RANK", 0)) % torch.accelerator.device_count())
-    if others := {device for device in devices if device.type == "sim"} - {group.bound_device_id or guess}:
+    group = dist.ProcessGroup.unbox(
+        next(arg for arg in args if isinstance(arg, torch.ScriptObject))
+    )
+    guess = torch.device(
+        "sim", int(os.environ.get("LOCAL_RANK", 0)) % torch.accelerator.device_count()
+    )
+    if others := {device for device in devices if device.type == "sim"} - {
+        group.bound_device_id or guess
+    }:
         raise RuntimeError(
             f"sim: a tensor on {others.pop()} entered a group on {group.bound_device_id or guess}"
         )
@@ -112,9 +122,13 @@ def require_the_groups_device(args, devices):
 def compute(operation, *args, **kwargs):
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     devices = {tensor.device for tensor in tensors if tensor.dim() or isinstance(tensor, SimTensor)}
-    may_mix = operation in (aten.copy_.default, aten._to_copy.default) or operation.namespace == "c10d"
+    may_mix = (
+        operation in (aten.copy_.default, aten._to_copy.default) or operation.namespace == "c10d"
+    )
     if len(devices) > 1 and not may_mix:
-        raise RuntimeError(f"sim: expected all tensors on one device, but {operation} got {devices}")
+        raise RuntimeError(
+            f"sim: expected all tensors on one device, but {operation} got {devices}"
+        )
     home = kwargs.get("device") or next(device for device in devices if device.type == "sim")
 
     if operation.namespace == "c10d":
@@ -135,17 +149,22 @@ def compute(operation, *args, **kwargs):
     def wrap(value):
         if not isinstance(value, torch.Tensor):
             return value
-        if value.dtype == torch.float64 and not called_by("grad_scaler.py"):  # That one is PyTorch's own.
+        # That one is PyTorch's own.
+        if value.dtype == torch.float64 and not called_by("grad_scaler.py"):
             raise RuntimeError(f"sim: this device has no float64, which {operation} made")
         return wrappers[id(value)] if id(value) in wrappers else SimTensor(value, home)
 
     result = tree_map(wrap, result)
     shares_storage = operation.is_view and not args[0].is_sparse
-    return return_and_correct_aliasing(operation, args, kwargs, result) if shares_storage else result
+    return (
+        return_and_correct_aliasing(operation, args, kwargs, result) if shares_storage else result
+    )
 
 
 def lstm_cell(input_gates, hidden_gates, cell, input_bias=0, hidden_bias=0):
-    enter, forget, candidate, leave = (input_gates + input_bias + hidden_gates + hidden_bias).chunk(4, 1)
+    enter, forget, candidate, leave = (input_gates + input_bias + hidden_gates + hidden_bias).chunk(
+        4, 1
+    )
     cell = forget.sigmoid() * cell + enter.sigmoid() * candidate.tanh()
     return leave.sigmoid() * cell.tanh(), cell, cell.detach()
 
@@ -165,7 +184,9 @@ class Idle:
     def __init__(self, *_, **__):
         pass
 
-    wait = wait_event = wait_stream = record = record_event = synchronize = query = lambda self, *_: self
+    wait = wait_event = wait_stream = record = record_event = synchronize = query = (
+        lambda self, *_: self
+    )
 
 
 def register_device(devices, first):
@@ -196,7 +217,9 @@ def register_device(devices, first):
     torch.Tensor.pin_memory = lambda self: self
     # FSDP frees a gathered weight by resizing its storage, and a SimTensor's is only a stand-in.
     resize = torch.UntypedStorage.resize_
-    torch.UntypedStorage.resize_ = lambda self, size: self if self.device.type == "sim" else resize(self, size)
+    torch.UntypedStorage.resize_ = lambda self, size: (
+        self if self.device.type == "sim" else resize(self, size)
+    )
     kernels = torch.library.Library("aten", "IMPL")
     libraries.append(kernels)
     for name, operation in {
@@ -205,7 +228,9 @@ def register_device(devices, first):
     }.items():
         kernels.impl(name, functools.partial(compute, operation), "PrivateUse1")
     kernels.impl(
-        "_copy_from", lambda source, target, _=False: compute(aten.copy_.default, target, source), "PrivateUse1"
+        "_copy_from",
+        lambda source, target, _=False: compute(aten.copy_.default, target, source),
+        "PrivateUse1",
     )
     kernels.impl("_thnn_fused_lstm_cell", lstm_cell, "AutogradPrivateUse1")
     libraries.append(everything := torch.library.Library("_", "IMPL"))
@@ -241,13 +266,16 @@ def patch_distributed():
     def create(store, rank, world_size, timeout):
         return dist.ProcessGroupGloo(store, rank, world_size, timeout)
 
-    # Gloo does the work, so the backend must take CPU tensors. The guard below keeps callers from using that.
+    # Gloo does the work, so the backend must take CPU tensors. The guard below keeps callers from
+    # using that.
     dist.Backend.register_backend("simccl", create, devices=["sim", "cpu"])
     dist.Backend.default_device_backend_map.update(sim="simccl", cpu="gloo")
 
     def before(owner, name, look):
         real = getattr(owner, name)
-        setattr(owner, name, functools.wraps(real)(lambda *a, **k: (look(*a, **k), real(*a, **k))[1]))
+        setattr(
+            owner, name, functools.wraps(real)(lambda *a, **k: (look(*a, **k), real(*a, **k))[1])
+        )
 
     def guard_collective(tensor, *args, group=None, **_):
         group = group or next((arg for arg in args if isinstance(arg, dist.ProcessGroup)), None)
@@ -263,7 +291,9 @@ def patch_distributed():
     for name in ("all_reduce", "broadcast"):
         before(dist, name, guard_collective)
     before(
-        dist, "get_default_backend_for_device", lambda d: log("default_backend", device=torch.device(d).type)
+        dist,
+        "get_default_backend_for_device",
+        lambda d: log("default_backend", device=torch.device(d).type),
     )
     before(dist, "init_process_group", log_init)
     before(dist, "new_group", log_new_group)
@@ -283,7 +313,7 @@ def log_new_group(ranks=None, timeout=None, backend=None, device_id=None):
 
 
 def init_rpc(real, name, **options):
-    """Autograd has worker threads for one simulated device only, so every RPC thread must do its own."""
+    """Autograd has threads for one simulated device only, so each RPC thread does its own work."""
     real(name, **options)
     threads = options["rpc_backend_options"].num_worker_threads
     init_rpc.all_busy = threading.Barrier(threads)

@@ -1,4 +1,4 @@
-"""Load the probes named in TEST_PROBES into a process, so that no example needs a switch for its tests."""
+"""Load the probes named in TEST_PROBES, so that no example needs a switch for its tests."""
 
 import gc
 import importlib

@@ -18,16 +18,18 @@ MOST_SECONDS = 300
 # Run in another process, so that this one holds no device while the jobs do.
 DESCRIBE = """
 import json, platform, torch, torch.distributed as dist
-from support.devices import look_for_accelerator, missing_backend
+from support.runtime.devices import look_for_accelerator, missing_backend
 kind, trouble = look_for_accelerator()
-found = {"problem": trouble or (missing_backend(kind) if kind else "PyTorch finds no accelerator here")}
+problem = missing_backend(kind) if kind else "PyTorch finds no accelerator here"
+found = {"problem": trouble or problem}
 if not found["problem"]:
     backend, module = dist.get_default_backend_for_device(kind), torch.get_device_module(kind)
     version = ".".join(map(str, torch.cuda.nccl.version())) if backend == "nccl" else ""
     found["kind"], found["backend"] = kind, backend
     found["names"] = [module.get_device_name(i) for i in range(torch.accelerator.device_count())]
     found["software"] = (
-        f"torch {torch.__version__}, {f'{backend} {version}'.strip()}, Python {platform.python_version()}, "
+        f"torch {torch.__version__}, {f'{backend} {version}'.strip()}, "
+        f"Python {platform.python_version()}, "
         f"{platform.system()} {platform.machine()}"
     )
 print(json.dumps(found))
@@ -56,10 +58,13 @@ def wait(ready: Callable[[], Any], what: str, seconds: float = MOST_SECONDS) -> 
 
 class Job:
     def __init__(self, words: list[Any], log: Path, environment: dict[str, str]) -> None:
-        self.out, self.err = log.with_suffix(".out"), log.with_suffix(".err")
+        self.out = log.with_suffix(".out")
+        self.err = log.with_suffix(".err")
         with open(self.out, "w") as out, open(self.err, "w") as err:
             command = [sys.executable, *map(str, words)]
-            self.process = subprocess.Popen(command, cwd=log.parent, env=environment, stdout=out, stderr=err)
+            self.process = subprocess.Popen(
+                command, cwd=log.parent, env=environment, stdout=out, stderr=err
+            )
 
     @property
     def printed(self) -> str:
@@ -74,12 +79,17 @@ class Job:
         found = []
         for process in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):
-                if (process / "fd/2").readlink() == self.err and int(process.name) != self.process.pid:
+                if (process / "fd/2").readlink() == self.err and int(
+                    process.name
+                ) != self.process.pid:
                     found.append(int(process.name))
         return sorted(found)
 
     def prints(self, text: str) -> None:
-        wait(lambda: text in self.printed or self.process.poll() is not None, f"{text!r} in {self.out.name}")
+        wait(
+            lambda: text in self.printed or self.process.poll() is not None,
+            f"{text!r} in {self.out.name}",
+        )
         require(text in self.printed, self.cause())
 
     def ends(self, seconds: float = MOST_SECONDS) -> int:
@@ -92,8 +102,12 @@ class Job:
         return self.printed
 
     def cause(self) -> str:
-        lines = re.findall(r"^(?:\[rank\d+\]: )?(error: .*|[\w.]*Error: .+)", self.output, re.MULTILINE)
-        return f"{lines[0][:200] if lines else f'exit status {self.process.poll()}'} ({self.err.name})"
+        lines = re.findall(
+            r"^(?:\[rank\d+\]: )?(error: .*|[\w.]*Error: .+)", self.output, re.MULTILINE
+        )
+        return (
+            f"{lines[0][:200] if lines else f'exit status {self.process.poll()}'} ({self.err.name})"
+        )
 
     def kill(self) -> None:
         self.process.kill()
@@ -106,16 +120,24 @@ class Job:
 class Machine:
     def __init__(self) -> None:
         asked = subprocess.run(
-            [sys.executable, "-c", DESCRIBE], cwd=SERIES, capture_output=True, text=True, timeout=MOST_SECONDS
+            [sys.executable, "-c", DESCRIBE],
+            cwd=SERIES,
+            capture_output=True,
+            text=True,
+            timeout=MOST_SECONDS,
         )
-        require(asked.returncode == 0, f"PyTorch cannot describe this machine: {asked.stderr.strip()[-300:]}")
+        require(
+            asked.returncode == 0,
+            f"PyTorch cannot describe this machine: {asked.stderr.strip()[-300:]}",
+        )
         found = json.loads(asked.stdout.splitlines()[-1])
         if found["problem"]:
             raise NotRun(found["problem"])
         self.kind, self.backend, self.names, self.software = (
             found[k] for k in ("kind", "backend", "names", "software")
         )
-        self.devices, self.directory = len(self.names), Path.cwd()
+        self.devices = len(self.names)
+        self.directory = Path.cwd()
         self.jobs: list[Job] = []
 
     def python(self, *words: Any, **variables: str) -> Job:
@@ -130,7 +152,10 @@ class Machine:
         return self.python(*launcher, f"--nproc-per-node={processes}", script, *words, **variables)
 
     def metrics(self, out: str) -> list[dict[str, Any]]:
-        return [json.loads(line) for line in (self.directory / out / "metrics.jsonl").read_text().splitlines()]
+        return [
+            json.loads(line)
+            for line in (self.directory / out / "metrics.jsonl").read_text().splitlines()
+        ]
 
     def end_jobs(self) -> None:
         for job in self.jobs:

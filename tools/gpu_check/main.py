@@ -1,4 +1,4 @@
-"""Run every script and the hardware checks on this machine's accelerators, and write a report to paste."""
+"""Run every script and the hardware checks on this machine's accelerators, and write a report."""
 
 import argparse
 import functools
@@ -33,8 +33,11 @@ def attempt(name: str, machine: Machine) -> tuple[str, str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser("check_gpu.sh", description=__doc__)
-    parser.add_argument("--only", nargs="+", action="extend", choices=ALL, metavar="NAME", help=", ".join(ALL))
-    names, began = parser.parse_args().only or list(ALL), time.monotonic()
+    parser.add_argument(
+        "--only", nargs="+", action="extend", choices=ALL, metavar="NAME", help=", ".join(ALL)
+    )
+    names = parser.parse_args().only or list(ALL)
+    began = time.monotonic()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that the running job is ended too.
     try:
         machine = Machine()
@@ -43,7 +46,11 @@ def main() -> None:
     machine.directory = new_directory("gpu-check").resolve()
 
     cards = ", ".join(f"{count} x {name}" for name, count in Counter(machine.names).items())
-    lines = [f"{cards}; {machine.software}; {time.strftime('%Y-%m-%d')}", "", "| Check | Result | Found |"]
+    lines = [
+        f"{cards}; {machine.software}; {time.strftime('%Y-%m-%d')}",
+        "",
+        "| Check | Result | Found |",
+    ]
     lines.append("|---|---|---|")
     print("\n".join(lines), flush=True)
     verdicts: Counter[str] = Counter()

@@ -21,18 +21,24 @@ def batch_size(machine: Machine) -> list[object]:
 def run_example(example: Example, machine: Machine) -> str:
     if example.rpc and not has_rpc():
         raise NotRun("this PyTorch has no RPC")
-    script, name = ROOT / example.folder / example.script, example.script.removesuffix(".py")
+    script = ROOT / example.folder / example.script
+    name = example.script.removesuffix(".py")
     out = machine.directory / example.folder / "runs" / name
-    words: list[object] = [out.parents[1] / w if w.startswith("runs/") else w for w in example.words()]
+    words: list[object] = [
+        out.parents[1] / w if w.startswith("runs/") else w for w in example.words()
+    ]
     words += ["--device", machine.kind]
     words += ["--out", out] if example.distributed and example.folder != "launcher_example" else []
     words += batch_size(machine) if name in TIMED else []
-    words += ["--epochs", 1] if script == ROOT / "rnn_rpc/main.py" else []  # That beats unigrams already.
+    # That beats unigrams already.
+    words += ["--epochs", 1] if script == ROOT / "rnn_rpc/main.py" else []
     if example.folder == LLM and example.distributed:
         if importlib.util.find_spec("safetensors") is None:
             raise NotRun("it needs safetensors")
         words += ["--steps", 40, "--global_batch_size", max(16, 4 * machine.devices)]
-        words += {"tensor_parallel": ["--tp", 1], "pipeline": ["--pp", 1]}.get(name, []) * (machine.devices % 2)
+        words += {"tensor_parallel": ["--tp", 1], "pipeline": ["--pp", 1]}.get(name, []) * (
+            machine.devices % 2
+        )
     elif example.folder == LLM and not out.with_name("fsdp").exists():
         raise NotRun("fsdp.py must have run first")
 
@@ -41,7 +47,11 @@ def run_example(example: Example, machine: Machine) -> str:
     elif example.folder == "rnn_rpc" and machine.devices == 1:
         # As two nodes, its two processes both take device 0.
         with socket.create_server(("127.0.0.1", 0)) as probe:
-            address = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}", "--nnodes=2"]
+            address = [
+                "--master-addr=127.0.0.1",
+                f"--master-port={probe.getsockname()[1]}",
+                "--nnodes=2",
+            ]
         job, server = (
             machine.python(
                 "-m",
@@ -61,29 +71,48 @@ def run_example(example: Example, machine: Machine) -> str:
         every_device = (
             min(2, machine.devices) if name == "local_sgd" else machine.devices
         )  # The sample is small.
-        job = machine.torchrun(counts[example.folder] if example.rpc else every_device, script, *words)
+        job = machine.torchrun(
+            counts[example.folder] if example.rpc else every_device, script, *words
+        )
 
     printed = job.succeeds()
-    require(not example.distributed or f"{machine.kind}:0" in printed, f"it did not run on {machine.kind}:0")
+    require(
+        not example.distributed or f"{machine.kind}:0" in printed,
+        f"it did not run on {machine.kind}:0",
+    )
     passed, result = example.check(out, printed)
     require(passed, result)
     return result
 
 
 def speed(machine: Machine) -> str:
-    raw = machine.directory / "FashionMNIST/raw"  # torchvision's layout, for the plain loop's data set.
+    # torchvision's layout, for the plain loop's data set.
+    raw = machine.directory / "FashionMNIST/raw"
     raw.mkdir(parents=True)
     for path in SERIES.glob("sample_data/*.gz"):
         (raw / path.stem).write_bytes(gzip.decompress(path.read_bytes()))
-    words = [5, "--data", machine.directory, *batch_size(machine), "--device", machine.kind, "--out", "plain"]
+    words = [
+        5,
+        "--data",
+        machine.directory,
+        *batch_size(machine),
+        "--device",
+        machine.kind,
+        "--out",
+        "plain",
+    ]
     search = os.pathsep.join([str(SERIES), *filter(None, [os.environ.get("PYTHONPATH")])])
-    machine.torchrun(machine.devices, ROOT / "benchmarks/peers/usual.py", *words, PYTHONPATH=search).succeeds()
+    machine.torchrun(
+        machine.devices, ROOT / "benchmarks/peers/usual.py", *words, PYTHONPATH=search
+    ).succeeds()
 
     def rate(out: str) -> float:
-        return statistics.median(row["samples_per_s"] for row in machine.metrics(out)[1:])  # After a warm-up.
+        # After a warm-up.
+        return statistics.median(row["samples_per_s"] for row in machine.metrics(out)[1:])
 
     try:
-        plain, lessons = rate("plain"), [rate(f"{SERIES.name}/runs/{name}") for name in TIMED]
+        plain = rate("plain")
+        lessons = [rate(f"{SERIES.name}/runs/{name}") for name in TIMED]
     except FileNotFoundError as error:
         raise NotRun("lessons 2 to 5 must have run first") from error
     except statistics.StatisticsError as error:

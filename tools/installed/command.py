@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import NoReturn
 
 FOLDERS = dict(
-    line.split(maxsplit=1) for line in Path(__file__).with_name("folders.txt").read_text().splitlines()
+    line.split(maxsplit=1)
+    for line in Path(__file__).with_name("folders.txt").read_text().splitlines()
 )
 LEFTOVERS = shutil.ignore_patterns("__pycache__", "runs", ".*", "slurm-*.out")
 
@@ -27,7 +28,8 @@ class Parser(argparse.ArgumentParser):
 def locate(name: str) -> Path:
     if (name := name.rstrip("/")) not in FOLDERS:
         fail(f"there is no example {name!r}. Choose from {', '.join(FOLDERS)}.")
-    # Not simply beside this file: an editable install leaves each folder where it is in the checkout.
+    # Not simply beside this file: an editable install leaves each folder where it is in the
+    # checkout.
     spec = importlib.util.find_spec(f"{__package__}.{name}")
     assert spec is not None and spec.submodule_search_locations
     return Path(next(iter(spec.submodule_search_locations)))
@@ -43,7 +45,10 @@ def copy(folder: Path, destination: Path, task: str | None = None) -> None:
     try:
         destination.mkdir(parents=True)
     except FileExistsError:
-        fail(f"{destination} exists already. Name a new directory, such as {destination / folder.name}.")
+        fail(
+            f"{destination} exists already. Name a new directory, such as "
+            f"{destination / folder.name}."
+        )
     except OSError as error:
         fail(f"cannot make {destination}: {error.strerror}. Name another directory.")
     try:
@@ -75,8 +80,12 @@ def main() -> None:
     copier = commands.add_parser("copy", help="copy an example's folder to a new directory")
     copier.add_argument("folder")
     copier.add_argument("dest", type=Path)
-    copier.add_argument("--task", help="put this file of the folder's tasks/ in the place of task.py")
-    runner = commands.add_parser("run", help="launch an example under torchrun; results go to ./runs")
+    copier.add_argument(
+        "--task", help="put this file of the folder's tasks/ in the place of task.py"
+    )
+    runner = commands.add_parser(
+        "run", help="launch an example under torchrun; results go to ./runs"
+    )
     runner.add_argument("folder")
     runner.add_argument(
         "arguments", nargs=argparse.REMAINDER, default=[], help="[SCRIPT] [PROCESSES] [ARGS...]"

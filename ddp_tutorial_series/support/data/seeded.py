@@ -1,0 +1,90 @@
+"""Build batches from an ordinary Dataset, so that its random augmentation repeats."""
+
+import ctypes
+import random
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset, default_collate
+
+from ..runtime import UsageError
+
+
+def torch_state() -> bytes:
+    state = torch.default_generator.get_state()
+    return ctypes.string_at(state.data_ptr(), state.numel())
+
+
+def numpy_state() -> Any:
+    bits = np.random.mtrand.get_bit_generator()
+    # Its 625 words, read in place: asking costs as much as 10 samples.
+    if isinstance(bits, np.random.MT19937):
+        return ctypes.string_at(bits.ctypes.state_address, 625 * 4)
+    return bits.state
+
+
+# For the global generator of each library: how to seed it, and how to see whether it was drawn
+# from.
+GENERATORS: dict[str, tuple[Callable[[int], Any], Callable[[], Any]]] = {
+    "torch": (torch.default_generator.manual_seed, torch_state),
+    "numpy": (np.random.seed, numpy_state),
+    "python": (random.seed, random.getstate),
+}
+
+
+class SampleBySample(Dataset):
+    """Indexed by a list of sample numbers, it gives their batch.
+
+    Each sample is seeded by its number and the epoch, so augmentation does not depend on the world
+    size, the workers or where a run resumed. Seeding costs more than fetching a small sample, so it
+    is done only for the generators that the Dataset turns out to draw from.
+    """
+
+    def __init__(
+        self, dataset: Any, seed: int, epoch: int, collate: Callable | None = None
+    ) -> None:
+        self.dataset = dataset
+        self.seed = seed
+        self.epoch = epoch
+        self.collate = collate or default_collate
+        self.in_use: list[str] = []
+
+    def __getitem__(self, indices: list[int]) -> Any:
+        unused = {
+            name: state() for name, (_, state) in GENERATORS.items() if name not in self.in_use
+        }
+        torch_before = unused.get("torch") or torch_state()
+        try:
+            while True:
+                batch = self.collate(self.samples(indices))
+                if not (
+                    drawn := [
+                        name for name, before in unused.items() if GENERATORS[name][1]() != before
+                    ]
+                ):
+                    return batch
+                for name in drawn:  # That batch drew unseeded numbers, so it is made again.
+                    self.in_use.append(name)
+                    del unused[name]
+        except UsageError as error:
+            return error  # Raised in a worker, it would arrive wrapped in a traceback.
+        finally:
+            if "torch" in self.in_use:  # Dropout draws from it too.
+                torch.set_rng_state(torch.frombuffer(bytearray(torch_before), dtype=torch.uint8))
+
+    def samples(self, numbers: list[int]) -> Any:
+        # A number past the length is a repeat: see shuffle.
+        dataset = self.dataset
+        length = len(dataset)
+        if not self.in_use:
+            indices = [number % length for number in numbers]
+            fetch_all = getattr(dataset, "__getitems__", None)
+            return fetch_all(indices) if fetch_all else [dataset[index] for index in indices]
+        samples = []
+        for number in numbers:
+            for name in self.in_use:
+                GENERATORS[name][0](hash((self.seed, self.epoch, number)) % 2**32)
+            samples.append(dataset[number % length])
+        return samples

@@ -1,0 +1,132 @@
+"""End a failed process: one line for a mistake or a lost peer, and a traceback for a bug."""
+
+import builtins
+import contextlib
+import functools
+import json
+import multiprocessing
+import os
+import select
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn, ParamSpec, TypeVar
+
+import torch.multiprocessing as mp
+
+from .causes import ended_by, explain, lost_peer
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+RULES = "_rules"  # Where, in the parsed arguments, Parser leaves what was declared about the flags.
+# Never released: if several threads end the process, only the first one prints why.
+exit_lock = threading.Lock()
+
+
+class UsageError(Exception):
+    """Something that the user can put right. The message names the cause and the fix."""
+
+
+def in_notebook() -> bool:
+    """Whether this is IPython's own process and thread, which must outlive the script."""
+    main = (
+        threading.current_thread() is threading.main_thread()
+        and not multiprocessing.parent_process()
+    )
+    return main and hasattr(builtins, "__IPYTHON__")
+
+
+def exit_now(status: int) -> NoReturn:
+    """Exit without Python's clean-up, which can wait for ever on a peer that is gone."""
+    if in_notebook():
+        sys.exit(status)
+    if hasattr(signal, "SIGCHLD"):
+        # Or PyTorch reports the end of its loader workers as a crash.
+        restore_default(signal.SIGCHLD)
+    for child in multiprocessing.active_children():
+        child.kill()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+def restore_default(number: int) -> None:
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(number, signal.SIG_DFL)
+
+
+def fail(message: str, status: int = 1, secondary: bool = False) -> NoReturn:
+    """Print one `error:` line for the node, and exit.
+
+    A launcher ends the other workers when one exits. So a worker that may only be repeating local
+    rank 0, or whose trouble is `secondary` to another's, waits and is usually ended first.
+    """
+    if not in_notebook():
+        exit_lock.acquire()
+    if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
+        restore_default(signal.SIGTERM)
+        if secondary:
+            time.sleep(1)
+        if int(os.environ.get("LOCAL_RANK", 0)) > 0:
+            time.sleep(4)
+    line = f"error: {' '.join(message.splitlines())}"
+    sys.stderr.write(f"{line}\n")
+    tell_torchrun(line)
+    exit_now(status)
+
+
+def tell_torchrun(line: str) -> None:
+    """Put this line in torchrun's closing summary, which is what the end of a log shows."""
+    if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        report = {"message": {"message": line, "extraInfo": {"timestamp": str(int(time.time()))}}}
+        with contextlib.suppress(OSError):
+            Path(f"{path}.tmp").write_text(json.dumps(report))
+            os.replace(f"{path}.tmp", path)  # Half a file would crash torchrun.
+
+
+def stdout_is_closed() -> bool:
+    if not hasattr(select, "poll"):
+        return False
+    watch = select.poll()
+    watch.register(1, select.POLLERR)
+    return bool(watch.poll(0))
+
+
+def one_line_errors(function: Callable[P, T]) -> Callable[P, T]:
+    """Decorate a process's entry point, so that every failure ends it with a non-zero status."""
+
+    @functools.wraps(function)
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return function(*args, **kwargs)
+        except UsageError as error:
+            fail(str(error))
+        except KeyboardInterrupt:
+            exit_now(130)
+        except mp.ProcessExitedException as error:
+            if error.signal_name:
+                fail(ended_by(error.error_index, error.signal_name))
+            exit_now(error.exit_code)  # The worker has said why.
+        except Exception as error:
+            if isinstance(error, BrokenPipeError) and stdout_is_closed():
+                os._exit(141)  # Whoever read our output, such as `head`, has had enough.
+            if message := lost_peer(error):
+                fail(message, secondary=True)
+            flags = [
+                name for given in args for name in getattr(given, RULES, {}).get("uses_memory", [])
+            ]
+            if message := explain(error, flags):
+                fail(message)
+            if in_notebook():
+                raise
+            exit_lock.acquire()
+            traceback.print_exc()
+            tell_torchrun(f"{type(error).__name__}, whose traceback is above: {str(error)[:300]!r}")
+            exit_now(1)
+
+    return guarded

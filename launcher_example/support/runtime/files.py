@@ -1,0 +1,161 @@
+"""Write files so that a kill or a full disk leaves the old version whole, and check them."""
+
+import contextlib
+import errno
+import json
+import os
+import pickle
+import shutil
+import sys
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+
+from .causes import is_out_of_memory
+from .errors import UsageError
+from .printing import note
+from .tensors import on_cpu
+
+
+class Damaged(UsageError):
+    """The file fails its own checksums."""
+
+
+def write_atomically(path: Path, content: bytes | memoryview) -> None:
+    with replacing(path) as file:
+        file.write(content)
+
+
+@contextlib.contextmanager
+def replacing(path: Path, keep_as: Path | None = None) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` once it is whole.
+
+    What was there may be kept under another name.
+    """
+    temporary = path.with_name(f".{path.name}.tmp")
+    try:
+        with open(temporary, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if keep_as and path.exists():
+            add_name(path, keep_as)
+        os.replace(temporary, path)
+    except (OSError, RuntimeError) as error:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+        # torch.save reports a failed write as a RuntimeError of its own.
+        if isinstance(cause := error if isinstance(error, OSError) else error.__context__, OSError):
+            raise cannot_write(path, cause) from error
+        raise
+    # The rename survives a power cut only once the directory is synced. Not every file system can.
+    with contextlib.suppress(OSError):
+        directory = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(directory)
+        finally:
+            os.close(directory)
+
+
+def add_name(path: Path, name: Path) -> None:
+    """Hard-link or copy `path` to `name`. After a rename, a kill could leave nothing at `path`."""
+    temporary = name.with_name(f".{name.name}.tmp")
+    temporary.unlink(missing_ok=True)
+    try:
+        os.link(path, temporary)
+    except OSError:  # Not every file system has hard links.
+        shutil.copyfile(path, temporary)
+    os.replace(temporary, name)
+    # A rename does nothing if both were names of one file already.
+    temporary.unlink(missing_ok=True)
+
+
+def checksum(path: Path) -> bytes:
+    total = 0
+    with open(path, "rb") as file:
+        while chunk := file.read(1 << 20):
+            total = zlib.crc32(chunk, total)
+    return f"{total:08x}\n".encode()
+
+
+def is_json_with(path: Path, keys: Iterable[str]) -> bool:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return False
+    return isinstance(content, dict) and all(key in content for key in keys)
+
+
+def not_ours(path: Path) -> UsageError:
+    return UsageError(
+        f"{path} is in the way of this run's results, and is not a file as these examples wrote "
+        "it. Move it away, or choose another --out."
+    )
+
+
+def cannot_write(path: Path, error: OSError) -> UsageError:
+    return UsageError(
+        f"cannot write {path}: {error.strerror}. Make room there, or choose another --out."
+    )
+
+
+def save_tensors(path: Path, value: dict[str, Any], keep_as: Path | None = None) -> None:
+    with replacing(path, keep_as) as file:
+        torch.save(on_cpu(value), file)
+
+
+def load_tensors(path: Path, fix: str, mapped: bool = False) -> Any:
+    """If `mapped`, the tensors stay in the file until they are read."""
+    whole = False
+    try:
+        # torch.load skips the archive's checksums, and would accept weights with flipped bits.
+        with open(path, "rb") as file, zipfile.ZipFile(file) as archive:
+            whole = archive.testzip() is None
+        if whole:
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+    except Exception as error:  # Damage can surface as nearly any exception.
+        if is_out_of_memory(error):
+            raise UsageError(
+                f"there is not enough memory to load {path}, of {path.stat().st_size / 1e6:,.0f} "
+                "MB. Keep the file, and run this again with more memory or fewer processes on "
+                "the node."
+            ) from error
+        # Damage causes EINVAL.
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            advice = (
+                fix
+                if error.errno in (errno.ENOENT, errno.EISDIR)
+                else "Mend that, and run this again."
+            )
+            raise UsageError(f"cannot read {path}: {error.strerror}. {advice}") from error
+        if whole and isinstance(error, pickle.UnpicklingError):
+            raise UsageError(f"{path} was not written by these examples. {fix}") from error
+    raise Damaged(f"{path} is damaged, or was not written by these examples. {fix}")
+
+
+def lock(path: Path, wait: bool) -> IO[bytes] | None:
+    """Lock a file until it is closed or the process ends, however it ends.
+
+    None if another process has it.
+    """
+    file = open(path, "ab")  # noqa: SIM115 (the caller holds the lock by keeping it open)
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(file.fileno(), msvcrt.LK_LOCK if wait else msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            # Unlike flock, this works over NFS and is not inherited by loader workers.
+            fcntl.lockf(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EAGAIN):
+            file.close()
+            return None
+        note(f"cannot lock {path} ({error.strerror}), so keep other jobs out of it.")
+    return file

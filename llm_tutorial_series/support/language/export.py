@@ -1,0 +1,113 @@
+"""Write OUT/model in Hugging Face's format, a layer at a time, so that no rank holds it all."""
+
+import itertools
+import json
+import logging
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch.distributed.tensor import DTensor
+
+from ..reporting import RunDirectory
+from ..runtime import UsageError, gather, note, once_per_node, say, write_atomically
+from ..runtime.files import cannot_write
+from .llama_config import INDEX
+from .model_directory import exported_step, install_export
+from .model_source import Source, hub_name
+from .snapshot_directories import complete_snapshots, sync
+
+
+def part_of(name: str) -> str:
+    return re.sub(r"^(layers\.\d+|\w+).*", r"\1", name)
+
+
+@torch.no_grad()
+def export_model(weights: dict[str, Any], source: Source, out: RunDirectory, step: int) -> None:
+    """Call on every rank."""
+    model = out.path / "model"
+    temporary = out.path / ".model.tmp"
+    timeout = out.args.timeout
+    # On a 2-D mesh, gathering takes two collectives. PyTorch warns of that, which matters only in a
+    # loop.
+    logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
+    try:
+        if out.writer:
+            shutil.rmtree(temporary, ignore_errors=True)
+            temporary.mkdir()
+        held = gather({name: 4 * weight.numel() for name, weight in weights.items()}, timeout)
+        parts = list(dict.fromkeys(map(part_of, itertools.chain(*held))))
+        files = {
+            part: f"model-{n:05}-of-{len(parts):05}.safetensors" for n, part in enumerate(parts, 1)
+        }
+        for part, group in itertools.groupby(weights, part_of):
+            names = list(group)
+            # Every rank with a slice helps to gather it, and the first of them writes it.
+            whole = {hub_name(name): gathered(weights[name]) for name in names}
+            if dist.get_rank() == next(
+                rank for rank, theirs in enumerate(held) if names[0] in theirs
+            ):
+                save_file(whole, temporary / files[part], metadata={"format": "pt"})
+                sync(temporary / files[part])
+        gather(None, timeout)
+        if out.writer:
+            sizes = {name: size for theirs in held for name, size in theirs.items()}
+            index = {"weight_map": {hub_name(name): files[part_of(name)] for name in sizes}}
+            describe(
+                temporary,
+                source,
+                index | {"metadata": {"total_size": sum(sizes.values()), "step": step}},
+            )
+        # Checksums may take longer than that.
+        once_per_node(lambda: put_in_place(temporary, out), timeout)
+    except OSError as error:
+        raise cannot_write(model, error) from error
+    except SafetensorError as error:
+        raise UsageError(
+            f"cannot write {model} ({error}). Make room there, and run this again."
+        ) from error
+    say(f"The model is in {model}.")
+
+
+def gathered(weight: torch.Tensor) -> torch.Tensor:
+    return (
+        (weight.full_tensor() if isinstance(weight, DTensor) else weight.detach())
+        .cpu()
+        .contiguous()
+    )
+
+
+def describe(directory: Path, source: Source, index: dict[str, Any]) -> None:
+    config = source.config | {"torch_dtype": "float32", "dtype": "float32"}
+    for name, content in source.companions.items():
+        write_atomically(directory / name, content)
+    write_atomically(directory / INDEX, json.dumps(index, indent=1).encode())
+    write_atomically(directory / "config.json", json.dumps(config, indent=1).encode())
+    # safetensors may leave them readable by their owner alone.
+    for path in directory.glob("*.safetensors"):
+        shutil.copymode(directory / INDEX, path)
+
+
+def put_in_place(new: Path, out: RunDirectory) -> None:
+    if out.writer:
+        install_export(new, out.path)
+
+
+def exported_model(run: str) -> str | Path:
+    """The model of a run's directory. Anything else is returned as it is."""
+    directory = Path(run).expanduser()
+    newest = max(complete_snapshots(directory / "snapshots"), default=0)
+    fix = f"Run its command again to finish it, or with --steps {newest} to export it as it is."
+    model = directory / "model"
+    if newest and not any((model / name).exists() for name in (INDEX, "model.safetensors")):
+        raise UsageError(f"{directory} was stopped before it exported a model. {fix}")
+    if not model.is_dir():
+        return directory if directory.is_dir() else run
+    if newest and exported_step(model) != newest:
+        note(f"{model} is not from the run's newest snapshot. {fix}")
+    return model

@@ -1,0 +1,124 @@
+"""How the ranks are arranged, and which arrangements can work."""
+
+import itertools
+import math
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from ..runtime import UsageError
+
+FLAGS = ("replicas", "tp", "pp", "microbatches", "accumulate")
+
+
+class Layout(NamedTuple):
+    """Ranks are numbered by stage, replica, shard and tensor slice. The last changes fastest."""
+
+    world_size: int
+    replicas: int = 1
+    tp: int = 1
+    pp: int = 1
+    microbatches: int = 1
+    accumulate: int = 1
+    fsdp: bool = True  # False for a plain model in one process.
+    pipeline_schedule: str | None = None  # None without a pipeline.
+
+    @property
+    def data_parallel_size(self) -> int:
+        """How many parts a batch is split into. The ranks of one model all get the same part."""
+        return self.world_size // (self.tp * self.pp)
+
+    @property
+    def shards(self) -> int:
+        return self.data_parallel_size // self.replicas
+
+    def data_parallel_rank(self) -> int:
+        return dist.get_rank() // self.tp % self.data_parallel_size
+
+    def rows(self, args: Namespace) -> int:
+        """The sequences in each of a rank's --accumulate passes."""
+        parts = self.data_parallel_size * self.accumulate * self.microbatches
+        return math.ceil(args.global_batch_size / parts) * self.microbatches
+
+    def __str__(self) -> str:
+        sizes = {
+            "stages": self.pp,
+            "replicas": self.replicas,
+            "shards": self.shards,
+            "tensor slices": self.tp,
+        }
+        return " x ".join(f"{n} {name}" for name, n in sizes.items() if n > 1) or "one process"
+
+
+def why_impossible(layout: Layout, shape: dict[str, Any], args: Namespace) -> str | None:
+    sizes = {"replicas": layout.replicas, "tp": layout.tp, "pp": layout.pp}
+    if layout.world_size % math.prod(sizes.values()):
+        flags = " x ".join(f"--{name} {size}" for name, size in sizes.items() if size > 1)
+        return f"{flags} does not divide the world size, {layout.world_size}"
+
+    heads = shape["num_key_value_heads"]
+    width = shape["intermediate_size"]
+    split_by_tp = {
+        f"the model's {heads} key-value heads": heads,
+        f"the model's intermediate size, {width}": width,
+        f"--seq_len {args.seq_len}": args.seq_len,
+    }
+    for what, size in split_by_tp.items():
+        if size % layout.tp:
+            return f"--tp {layout.tp} does not divide {what}"
+
+    if layout.pp > shape["num_hidden_layers"]:
+        return f"--pp {layout.pp} is more than the model's {shape['num_hidden_layers']} layers"
+    if layout.microbatches < layout.pp:
+        return f"--microbatches {layout.microbatches} cannot fill {layout.pp} stages"
+    parts = layout.data_parallel_size * layout.microbatches * layout.accumulate
+    if args.global_batch_size < parts:
+        return (
+            f"--global_batch_size {args.global_batch_size} has no row for some of a step's "
+            f"{parts} micro-batches"
+        )
+    return None
+
+
+def alternatives(asked: Layout, args: Namespace) -> Iterator[Layout]:
+    """Layouts of the same ranks that this lesson's flags can ask for."""
+    divisors = [n for n in range(1, asked.world_size + 1) if asked.world_size % n == 0]
+    tp_sizes = divisors if "tp" in args else [1]
+    pp_sizes = divisors if "pp" in args else [1]
+    for tp, pp in itertools.product(tp_sizes, pp_sizes):
+        data_parallel_size, left_over = divmod(asked.world_size, tp * pp)
+        if left_over:
+            continue
+        rows = args.global_batch_size // data_parallel_size
+        microbatches = max(pp, min(asked.microbatches, rows))
+        yield asked._replace(
+            replicas=math.gcd(asked.replicas, data_parallel_size),
+            tp=tp,
+            pp=pp,
+            microbatches=microbatches,
+            accumulate=max(1, min(asked.accumulate, rows // microbatches)),
+        )
+
+
+def check_layout(asked: Layout, shape: dict[str, Any], args: Namespace) -> None:
+    """Refuse a layout that cannot work, and name the nearest ones that can."""
+    problem = why_impossible(asked, shape, args)
+    if not problem:
+        return
+
+    def distance(layout: Layout) -> float:
+        return sum(abs(math.log(getattr(layout, name) / getattr(asked, name))) for name in FLAGS)
+
+    def changes(layout: Layout) -> str:
+        changed = [name for name in FLAGS if getattr(layout, name) != getattr(asked, name)]
+        return " ".join(f"--{name} {getattr(layout, name)}" for name in changed)
+
+    possible = [each for each in alternatives(asked, args) if not why_impossible(each, shape, args)]
+    nearest = sorted(sorted(possible), key=distance)[:3]
+    if nearest:
+        raise UsageError(f"{problem}. Use {', or '.join(map(changes, nearest))}.")
+    raise UsageError(
+        f"{problem}. Use --global_batch_size {asked.world_size} or more, or fewer ranks."
+    )

@@ -1,0 +1,133 @@
+"""Count a job's steps and tokens, and report them on the console, in files and to TensorBoard."""
+
+import math
+import time
+from argparse import Namespace
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+import torch
+
+from ..reporting import Progress, RunDirectory, require_finite
+from ..reporting.metrics import Board, append_row
+from ..runtime import UsageError, announce, gather, say
+from .layouts import Layout
+from .memory_plan import peak_memory_mb
+from .snapshot_directories import remove_old_snapshots
+
+
+@dataclass
+class TokenProgress:
+    """Counted over all ranks, so that it means the same in any layout."""
+
+    step: int = 0
+    sequences: int = 0
+    # Since the last evaluation:
+    tokens: int = 0
+    loss_sum: float = 0.0
+    seconds: float = 0.0
+    history: list[dict[str, Any]] = field(default_factory=list)  # The lines of metrics.jsonl.
+
+    def advance(self, sequences: int, tokens: int, loss_sum: float) -> None:
+        self.step = self.step + 1
+        self.sequences = self.sequences + sequences
+        self.tokens = self.tokens + tokens
+        self.loss_sum = self.loss_sum + loss_sum
+
+    def evaluation_is_due(self, args: Namespace) -> bool:
+        return self.tokens > 0 and (self.step % args.eval_every == 0 or self.step >= args.steps)
+
+    def add_row(self, row: dict[str, Any]) -> None:
+        self.history.append(row)
+        self.tokens = 0
+        self.loss_sum = 0.0
+        self.seconds = 0.0
+
+
+class TokenLog:
+    """Call each method on every rank."""
+
+    def __init__(
+        self, out: RunDirectory, progress: TokenProgress, layout: Layout, device: torch.device
+    ) -> None:
+        self.out = out
+        self.args = out.args
+        self.progress = progress
+        self.layout = layout
+        self.device = device
+        # Each step's loss, tokens and seconds, since a line.
+        self.recent: list[tuple[float, int, float]] = []
+        self.board = (
+            Board(out.path / "tensorboard") if out.writer and self.args.tensorboard else None
+        )
+        announce(device, self.args.global_batch_size)
+        say(f"{layout} | {self.args.seq_len} tokens a sequence | {self.args.precision}")
+        self.clock = time.perf_counter()
+
+    def peak(self) -> float:
+        return round(max(gather(peak_memory_mb(self.device), self.args.timeout)), 1)
+
+    def step(self, loss_sum: float, tokens: int, rate: float, norm: float) -> None:
+        """Also stops the job at a loss or a gradient that is not finite."""
+        divergence = self.out.divergence
+        require_finite([loss_sum, norm], {}, divergence.advice)
+        if divergence.first_loss is None and not self.progress.history:
+            divergence.first_loss = loss_sum / tokens
+        step = self.progress.step
+        now = time.perf_counter()
+        self.recent.append((loss_sum, tokens, now - self.clock))
+        self.progress.seconds = self.progress.seconds + now - self.clock
+        self.clock = now
+        values = {"loss": loss_sum / tokens, "learning_rate": rate, "gradient_norm": norm}
+        if step % self.args.log_every == 0:
+            losses, counts, seconds = map(sum, zip(*self.recent, strict=True))
+            values |= {"tokens_per_s": counts / seconds, "peak_memory_mb": self.peak()}
+            left = timedelta(
+                seconds=round(min((self.args.steps - step) * seconds / len(self.recent), 1e9))
+            )
+            say(
+                f"  step {step} of {self.args.steps} | loss {losses / counts:.4f} | lr {rate:.3g} "
+                f"| grad norm {norm:.3g} | {counts / seconds:,.0f} tokens/s | peak "
+                f"{values['peak_memory_mb']:,.0f} MB | {left} left"
+            )
+            self.recent.clear()
+        if self.board:
+            self.board.plot(
+                {"step": step} | {f"step/{name}": value for name, value in values.items()}, "step"
+            )
+
+    def evaluation(self, loss_sum: float, tokens: int) -> None:
+        divergence = self.out.divergence
+        if not math.isfinite(loss_sum):
+            raise UsageError(f"the held-out loss is not finite. {divergence.advice()}")
+        progress = self.progress
+        row: dict[str, Any] = dict(step=progress.step, world_size=self.layout.world_size)
+        row |= dict(
+            train_loss=progress.loss_sum / progress.tokens,
+            test_loss=loss_sum / tokens,
+            test_count=tokens,
+        )
+        row |= dict(
+            tokens_per_s=round(progress.tokens / progress.seconds, 1), peak_memory_mb=self.peak()
+        )
+        if self.out.writer:
+            self.out.begin(Progress(history=progress.history))
+            append_row(self.out.path / "metrics.jsonl", row)
+        if self.board:
+            self.board.plot(row, "step")
+        progress.add_row(row)
+        say(
+            f"step {progress.step} | train loss {row['train_loss']:.4f} | test loss "
+            f"{row['test_loss']:.4f} | {row['test_loss'] / math.log(2):.3f} bits a token | "
+            f"{row['tokens_per_s']:,.0f} tokens/s"
+        )
+        divergence.follow(progress.history)
+        divergence.warn()
+        if self.out.writer and progress.step >= self.args.steps:  # No later save will do it.
+            remove_old_snapshots(self.out.path / "snapshots", divergence.good_step)
+        self.clock = time.perf_counter()
+
+    def finish(self) -> None:
+        say(f"The largest rank's memory peaked at {self.peak():,.0f} MB.")
+        self.out.divergence.warn(again=True)  # A job's last lines are the ones that get read.

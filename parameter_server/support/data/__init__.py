@@ -1,0 +1,15 @@
+"""A task's `Data`, shuffled and loaded in batches that are the same at any world size.
+
+It also reads CSV columns and .npz arrays, and recognises a Dataset again when a job resumes.
+"""
+
+from .. import old_names
+from .arrays import read_arrays
+from .columns import read_columns
+from .fingerprint import of_checksum
+from .loading import load_batch, load_batches
+from .shuffle import require_a_full_batch, shuffled_batches
+from .summary import listed, say_classes
+from .task_data import Data, add_up, check_losses
+
+__getattr__ = old_names.of_module("data")

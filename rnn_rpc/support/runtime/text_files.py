@@ -1,0 +1,168 @@
+"""Read a text file however it was saved."""
+
+import codecs
+import gzip
+import io
+import itertools
+import unicodedata
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from .errors import UsageError
+from .limits import require_memory
+from .printing import note
+
+LARGEST = 4 << 30
+LONGEST_LINE = 50_000_000
+ENCODINGS = "--encoding cp1252 (Western), gb18030 (Chinese) or shift_jis (Japanese)"
+# UTF-32 comes first, because one of its marks begins with one of UTF-16's.
+MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
+}
+
+
+class ByteFile:
+    """The content of a file, a gzipped file or a pipe, as often as it is wanted."""
+
+    largest = LARGEST
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._piped: bytes | None = None
+
+    @contextmanager
+    def open_bytes(self) -> Iterator[Any]:
+        try:
+            if self._piped is None and not self.path.is_file():  # A pipe can be read only once.
+                self._piped = self.path.read_bytes()
+            with open(self.path, "rb") if self._piped is None else io.BytesIO(self._piped) as file:
+                zipped = file.read(2) == b"\x1f\x8b"
+                file.seek(0)
+                yield gzip.open(file) if zipped else file  # noqa: SIM115 (it holds nothing but `file`)
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise UsageError(
+                f"{self.path} is a truncated or damaged gzip file. Copy it again."
+            ) from error
+        except OSError as error:
+            raise UsageError(
+                f"cannot read {self.path}: {error.strerror}. Give the path of a text file."
+            ) from error
+
+    def chunks(self) -> Iterator[bytes]:
+        with self.open_bytes() as file:
+            while chunk := file.read(1 << 20):
+                if file.tell() > self.largest:
+                    limit = f"the limit of {self.largest >> 30} GiB of text"
+                    raise UsageError(f"{self.path} holds more than {limit}. Give a part of it.")
+                yield chunk
+
+
+class TextFile(ByteFile):
+    """Lines with plain line feeds and composed accents, read anew for each loop over them.
+
+    A byte-order mark outranks `encoding`. With `or_windows`, a file that has no trace of UTF-8 is
+    read as Windows-1252, as Excel saves it.
+    """
+
+    def __init__(self, path: Path, encoding: str | None, or_windows: bool = False) -> None:
+        super().__init__(path)
+        with self.open_bytes() as file:
+            start = file.read(8)
+        if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"%PDF-")):
+            raise UsageError(
+                f"{path} is an archive or an office document. Export it as text or CSV."
+            )
+        # First, because gzip can hold a thousand times its size.
+        self.size = sum(map(len, self.chunks()))
+        encoding = next((name for mark, name in MARKS.items() if start.startswith(mark)), encoding)
+        try:
+            b"\0\0\0\0".decode(encoding or "utf-8")
+        except LookupError as error:
+            raise UsageError(
+                f"--encoding {encoding} is unknown. Try utf-8, utf-16-le or cp1252."
+            ) from error
+        try:
+            self.check(encoding or "utf-8")
+        except NotDecodable:
+            if encoding or not or_windows or not all(map(may_be_windows, self.chunks())):
+                raise
+            self.check("cp1252")
+            note(
+                f"{path} is not UTF-8, so it is read as Windows-1252. If that is wrong, give "
+                f"{ENCODINGS}."
+            )
+
+    def check(self, encoding: str) -> None:
+        """Decode it all, and count its lines."""
+        decoder = codecs.getincrementaldecoder(encoding)()
+        done = 0
+        self.lines = 1
+        self.encoding = encoding
+        for chunk in itertools.chain(self.chunks(), [b""]):
+            done += len(chunk)
+            try:
+                text = decoder.decode(chunk, final=not chunk)
+            except UnicodeError as error:
+                rest = getattr(error, "object", chunk)
+                start = getattr(error, "start", 0)
+                line = self.lines + rest[:start].count(b"\n")
+                raise NotDecodable(
+                    f"{self.path} is not valid {encoding.replace('utf', 'UTF')} at byte "
+                    f"{done - len(rest) + start} (line {line}). Name its encoding, such as "
+                    f"{ENCODINGS}."
+                ) from error
+            if "\0" in text:
+                raise UsageError(
+                    f"{self.path} has a zero byte, so it is not text, or is UTF-16 without a "
+                    "byte-order mark. Name its encoding, such as --encoding utf-16-le."
+                )
+            self.lines += text.count("\n") or text.count("\r")
+
+    def __iter__(self) -> Iterator[str]:
+        with self.open_bytes() as file:
+            text = io.TextIOWrapper(file, self.encoding)
+            while line := text.readline(LONGEST_LINE):
+                if len(line) == LONGEST_LINE:
+                    raise UsageError(
+                        f"{self.path} has a line over {LONGEST_LINE:,} characters long. Break it "
+                        "up."
+                    )
+                yield tidied(line)
+
+    def pieces(self, characters: int) -> Iterator[str]:
+        """About that long, and whole lines unless one is far longer."""
+        with self.open_bytes() as file:
+            text = io.TextIOWrapper(file, self.encoding)
+            while piece := text.read(characters):
+                yield tidied(piece + text.readline(characters))
+
+
+class NotDecodable(UsageError):
+    pass
+
+
+def may_be_windows(chunk: bytes) -> bool:
+    return (
+        "\ufffd" not in chunk.decode("cp1252", errors="replace")
+        and chunk.decode(errors="ignore").isascii()
+    )
+
+
+def tidied(text: str) -> str:
+    """Joined files have marks in the middle, and some DOS programs end a file with Ctrl-Z."""
+    return unicodedata.normalize("NFC", text.replace("\ufeff", "").removesuffix("\x1a"))
+
+
+def read_text(path: Path, encoding: str | None, or_windows: bool = False) -> str:
+    """All of a TextFile at once."""
+    source = TextFile(path, encoding, or_windows)
+    require_memory(3 * source.size, f"reading {path}", "Give a part of it.")
+    with source.open_bytes() as file:
+        return tidied(io.TextIOWrapper(file, source.encoding).read())
