@@ -1,7 +1,7 @@
 """What is measured beside what. Only runs of the same comparison are compared."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from inputs import Inputs
@@ -101,6 +101,12 @@ class Plan:
             "limit": self.series("peers/limit.py", model, 1),
         }
         return Comparison(f"Lesson 3, `{model}`", runs, ratios=True, most_rounds=3)
+
+    def first_release(self) -> Comparison:
+        ours = self.series(LESSON_3, "mlp", 1)
+        theirs = replace(ours, folder=str(self.inputs.first_release()))
+        runs = {"lesson 3": ours, "our first release": theirs}
+        return Comparison("Lesson 3, `mlp`", runs, ratios=True)
 
     def own_dataset(self, kind: str, share: float, *more: Any) -> Comparison:
         by_hand: tuple[Any, ...] = ("peers/usual.py", "mlp", share, "--tuned", *more)
@@ -313,6 +319,7 @@ class Plan:
 
 COMPARISONS: dict[str, Callable[[Plan], Comparison]] = {
     "mlp": lambda plan: plan.frameworks("mlp"),
+    "first_release": Plan.first_release,
     "cnn": lambda plan: plan.frameworks("cnn"),
     "light_dataset": lambda plan: plan.own_dataset("a light Dataset", 1, "--light"),
     "usual_dataset": lambda plan: plan.own_dataset("torchvision's Dataset", 0.3),
@@ -340,6 +347,7 @@ COMPARISONS: dict[str, Callable[[Plan], Comparison]] = {
 # Between them, these launch every peer that is timed.
 SHORT = [
     "mlp",
+    "first_release",
     "light_dataset",
     "ddp_rpc",
     "batch_update_mlp",

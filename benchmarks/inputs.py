@@ -5,6 +5,7 @@ import itertools
 import json
 import struct
 import sys
+import tarfile
 from pathlib import Path
 
 from job import ROOT
@@ -36,13 +37,18 @@ class Inputs:
                         count = max(256, round(count * share * self.scale))
                     elif not all_tests:
                         count = FEW_TEST_IMAGES
-                    # A copy at a time, because jobs inherit this process's peak memory as their
-                    # own.
+                    # One copy at a time, because jobs inherit this process's peak memory.
                     with open(raw / f"{split}-{name}", "wb") as file:
                         file.write(content[:4] + struct.pack(">I", count) + content[8:header])
                         while missing := header + count * size - file.tell():
                             file.write(content[header : header + missing])
         return root
+
+    def first_release(self) -> Path:
+        """The DDP series as it was at commit f5f8cb2."""
+        with tarfile.open(ROOT / "tests/fixtures/release-1.tar.gz") as archive:
+            archive.extractall(self.directory / "release-1", filter="data")
+        return self.directory / "release-1/ddp_tutorial_series"
 
     def read(self, name: str) -> bytes:
         try:

@@ -32,25 +32,6 @@ def ratio_table(results: dict[str, Any]) -> str:
     return table("Work | Against | Our speed, as a multiple | Rounds", rows)
 
 
-def run_table(results: dict[str, Any]) -> str:
-    rows = []
-    for comparison in results["comparisons"].values():
-        for name, rounds in comparison["runs"].items():
-            if comparison["ratios"] and "samples_per_s" in rounds[0]:
-                speed = spread([found["samples_per_s"] for found in rounds], 0)
-                costs = f"{median(rounds, 'start_up_s'):.1f}", f"{median(rounds, 'peak_mb'):,.0f}"
-                rows.append(
-                    [
-                        comparison["title"],
-                        name,
-                        speed,
-                        f"{median(rounds, 'train_loss'):.2f}",
-                        *costs,
-                    ]
-                )
-    return table("Work | Run | Samples/s | Last loss | Start-up, s | Peak MB", rows)
-
-
 def sparse_hook(runs: Runs) -> str:
     rows = []
     for name in runs["hook"][0]["trainers"]:
@@ -163,7 +144,6 @@ def tables(results: dict[str, Any]) -> dict[str, str]:
     sections = {
         "machine": machines(results),
         "ratios": ratio_table(results),
-        "runs": run_table(results),
     }
     for write in (sparse_hook, snapshots, options, to_90, tenfold, memory, save_pause, slow_link):
         if comparison := results["comparisons"].get(write.__name__):

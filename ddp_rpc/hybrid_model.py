@@ -15,8 +15,7 @@ def shard_rows(table_rows: int, servers: int) -> list[slice]:
 
 
 def build_table(rows: int, args: Namespace) -> nn.EmbeddingBag:
-    # Zeros, so that a feature that training never saw adds nothing, and any sharding starts the
-    # same.
+    # Zeros: a feature that training never saw adds nothing, and every sharding starts the same.
     zeros = torch.zeros(rows, args.embedding_dim)
     # sparse=True: a gradient holds only the rows that the batch used.
     return nn.EmbeddingBag.from_pretrained(

@@ -95,8 +95,7 @@ def train(
         ids, offsets, labels = data.batch(samples)
         with dist_autograd.context() as context:
             loss = F.cross_entropy(model(ids, offsets), labels.to(device))
-            # One backward pass: DDP averages the head's gradients, and the table's go to the
-            # servers.
+            # DDP averages the head's gradients, and the table's go to the servers.
             dist_autograd.backward(context, [loss])
             optimizer.step(context)
         # A server updates once all trainers have stepped. Waiting for this sum puts the next

@@ -56,8 +56,7 @@ class ShardedModel(nn.Module):
         ids = (ids - self.starts[owners])[owners.argsort(stable=True)]
         dist.all_to_all_single(wanted, ids.to(device), coming, going)
 
-        # Most ids recur in a batch. Fetching each row once makes the sparse gradient that much
-        # smaller.
+        # Most ids recur in a batch. Fetching each row once makes the sparse gradient smaller.
         distinct, repeats = wanted.unique(return_inverse=True)
         rows = F.embedding(distinct, self.table.weight, sparse=True)
         ends = F.pad(their_lengths.flatten().cumsum(0), (1, 0))

@@ -100,7 +100,7 @@ def train(
         check_losses(losses, size)
         loss = losses.sum()
         optimizer.zero_grad()
-        # DDP averages over ranks. This gives the mean over samples, even if their batches differ.
+        # DDP averages over ranks. This gives the mean over samples, in batches of any size.
         (loss * (world_size / global_batch)).backward()
         optimizer.step()
         progress.advance(global_batch)

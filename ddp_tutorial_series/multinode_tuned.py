@@ -122,8 +122,7 @@ def train(
         optimizer.zero_grad()
         loss_sum = torch.zeros((), device=device)
         for part, (batch, size) in enumerate(micro_batches, start=1):
-            # Only the last micro-batch needs an all-reduce. no_sync must cover the forward pass
-            # too.
+            # Only the last micro-batch all-reduces. no_sync must cover the forward pass too.
             syncing = nullcontext() if part == args.accumulate else model.no_sync()
             with syncing:
                 with autocast(device, args):

@@ -93,8 +93,7 @@ def choose_device(name: str) -> torch.device:
 def ddp_setup(name: str, timeout: timedelta) -> torch.device:
     if "LOCAL_WORLD_SIZE" not in os.environ:
         fail("this script needs torchrun. Use `torchrun --standalone` in place of `python`.")
-    # 1. The device comes first, by LOCAL_RANK: a group that is made before it puts every process on
-    # device 0.
+    # 1. Set the device by LOCAL_RANK before making the group, or every process uses device 0.
     device = choose_device(name)
     if device.type != "cpu":
         torch.accelerator.set_device_index(device.index)
@@ -180,8 +179,7 @@ def remaining_batches(samples: int, step: int, args: argparse.Namespace) -> list
 
 
 def start_loading(loader: DataLoader) -> Iterator[Any]:
-    # 7. A stop signal reaches loader workers too. They inherit this block, and so live until the
-    # save.
+    # 7. A stop signal reaches loader workers too. They inherit this block, and so survive it.
     if loader.num_workers > 0:
         # Now, because starting it lifts the block.
         multiprocessing.resource_tracker.ensure_running()
@@ -249,8 +247,7 @@ def on_cpu(value: Any) -> Any:
 
 
 def save_atomically(value: dict[str, Any], path: Path) -> None:
-    # 6. A kill or a full disk in the middle of torch.save(value, path) would destroy the last good
-    # file.
+    # 6. A kill or a full disk during torch.save(value, path) would destroy the last good file.
     if dist.get_rank() == 0:
         path.parent.mkdir(parents=True, exist_ok=True)
         temporary = path.with_name(f".{path.name}.tmp")
@@ -281,8 +278,7 @@ def load_snapshot(path: Path, settings: dict[str, str]) -> dict[str, Any] | None
 
 def replan_schedule(snapshot: dict[str, Any], optimizer: Optimizer, scheduler: Any) -> None:
     """Bring a new scheduler to the snapshot's step, and put its state and rates in the snapshot."""
-    # 9. The saved scheduler is planned for the old number of epochs. Past its end, a cosine rises
-    # again.
+    # 9. The saved scheduler has the old number of epochs. Past its end, a cosine rises again.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # It warns that the optimizer has not stepped.
         for _ in range(snapshot["SCHEDULER_STATE"].get("last_epoch", snapshot["STEP"])):
@@ -364,15 +360,13 @@ def main(args: argparse.Namespace) -> None:
             seed_from(args.seed, step, rank)  # For dropout.
             loss = F.cross_entropy(model(inputs.to(device)), labels.to(device), reduction="sum")
             optimizer.zero_grad()
-            # DDP averages over ranks. This gives the mean over samples, even if their batches
-            # differ.
+            # DDP averages over ranks. This gives the mean over samples, in batches of any size.
             (loss * (world_size / args.global_batch_size)).backward()
             optimizer.step()
             scheduler.step()
             step += 1
 
-            # 7. All ranks must stop at the same step, so they add up their signals, and their
-            # losses with them.
+            # 7. All ranks must stop at the same step, so they all-reduce signals with the loss.
             signalled = torch.tensor(float(len(signals))).to(device)
             totals = torch.stack([loss.detach(), signalled])
             dist.all_reduce(totals)
@@ -407,11 +401,11 @@ if __name__ == "__main__":
     )
     parser.add_argument("--optimizer", choices=["sgd"], default="sgd", help="update rule")
     parser.add_argument("--lr", type=float, default=0.02, help="starting learning rate")
-    parser.add_argument("--dropout", type=float, default=0.0, help="share of units to drop")
+    parser.add_argument("--dropout", type=float, default=0.0, help="fraction of units to drop")
     parser.add_argument(
         "--seed", type=int, default=0, help="fixes data, weights, order and dropout"
     )
-    parser.add_argument("--workers", type=int, default=0, help="data loaders for each rank")
+    parser.add_argument("--workers", type=int, default=0, help="loader processes for each rank")
     parser.add_argument("--device", default="auto", help="auto, cpu, or a type of accelerator")
     parser.add_argument(
         "--timeout", type=float, default=300, help="most seconds to wait for a peer"

@@ -23,7 +23,7 @@ from support.vision import MODELS, add_data_arguments, classify_images, load_ima
 def add_arguments(parser: Parser) -> None:
     add_data_arguments(parser)  # --data, --image_size and --check_images.
     parser.add_argument("--model", choices=MODELS, default="cnn", help="the network to train")
-    parser.add_argument("--dropout", type=fraction, default=0.25, help="share of units to drop")
+    parser.add_argument("--dropout", type=fraction, default=0.25, help="fraction of units to drop")
     parser.add_argument(
         "--schedule",
         choices=["constant", "onecycle"],

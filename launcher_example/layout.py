@@ -19,8 +19,8 @@ from support.runtime import (
 def own_devices(name: str, local_rank: int, processes: int) -> list[torch.device]:
     """An equal run of the node's devices: all of them, one, or anything between."""
     found = accelerator()
-    # Training may fall back to the CPU, but a check must not pass on it. Only MPS never has a
-    # backend.
+    # Training may fall back to the CPU, but this check must not. The exception is MPS, which has no
+    # distributed backend.
     if name != "cpu":
         require_no_unusable_accelerator()
     kind = device_type(found if name == "auto" and found and found != "mps" else name)

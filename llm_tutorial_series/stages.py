@@ -47,8 +47,7 @@ class Stage:
         self.scale = 1.0
         stage = PipelineStage(model, ranks.get_local_rank(), self.stages, device, group=self.group)
         if torch.__version__ < "2.10" and device.type == "cpu":
-            # Skip its first exchange. Only GPUs need it, and its sizes do not match, so gloo
-            # aborts.
+            # Skip its first exchange, which only GPUs need. Its sizes differ, so gloo aborts.
             vars(stage)["_get_init_p2p_neighbors_ops"] = list
         # By default a schedule takes the mean over micro-batches, whose numbers of tokens differ.
         self.schedule = SCHEDULES[args.pipeline_schedule](

@@ -117,8 +117,7 @@ def main(args: Namespace) -> None:
     is_server = rank < args.servers
     device = role_device(args.device, trainer_ranks)
     if args.device_rpc:
-        # Naming the type turns too few devices into an error, where `auto` would fall back to the
-        # CPU.
+        # With a named type, too few devices is an error. `auto` would fall back to the CPU.
         shared = server_device(args.device)
         device = shared if is_server else role_device(shared.type, trainer_ranks)
     name = f"server{rank}" if is_server else f"trainer{rank - args.servers}"

@@ -64,8 +64,7 @@ class UpdateServer:
         raise NotImplementedError
 
     def update(self, gradient: torch.Tensor, loss: float, batches: int) -> None:
-        # Buffers, such as batch-norm statistics, travel behind the gradients and are taken as they
-        # are.
+        # Buffers, such as batch-norm statistics, follow the gradients and are copied as they are.
         unflatten(gradient, into=self.gradients + self.weights[len(self.gradients) :])
         epochs_done = self.progress.epochs_run + self.progress.samples / self.samples
         set_learning_rate(self.optimizer, self.args, epochs_done / self.args.epochs)

@@ -87,8 +87,7 @@ def seed_dropout(seed: int, epoch: int) -> None:
 
 
 def gradient_norm(context: int) -> float:
-    # Distributed autograd leaves .grad alone. Each worker's gradients are in its copy of the
-    # context.
+    # Distributed autograd does not fill .grad. Each worker's gradients are in its own context.
     return torch.nn.utils.get_total_norm(dist_autograd.get_gradients(context).values()).item()
 
 

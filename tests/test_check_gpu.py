@@ -1,4 +1,4 @@
-"""check_gpu.sh fails when it should. CI also runs the whole of it, on the simulated accelerator."""
+"""check_gpu.sh fails when it should. `.ci/run --all` runs all of it on the simulated device."""
 
 from harness.jobs import ROOT
 

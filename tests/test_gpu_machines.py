@@ -1,6 +1,6 @@
 """What a machine with GPUs, or with another PyTorch, brings.
 
-Each is posed: no test here needs a device.
+Each is simulated: no test here needs a device.
 """
 
 import os

@@ -25,5 +25,5 @@ use_requirements() {
   "$PYTHON" "$root/tools/has_requirements.py" "$1" && return
   echo "Installing $1 into $root/.venv. PyTorch can be a download of several GB."
   "$PYTHON" -m pip install --quiet --disable-pip-version-check --requirement "$1" ||
-    fail "pip could not install $1. Mend what it reports above, and run this again."
+    fail "pip could not install $1. Fix what it reports above, and run this again."
 }

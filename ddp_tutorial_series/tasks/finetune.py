@@ -45,13 +45,15 @@ def add_arguments(parser: Parser) -> None:
         "--backbone_factor",
         type=non_negative,
         default=0.3,
-        help="the backbone's rate, as a share of --lr",
+        help="the backbone's rate, as a fraction of --lr",
     )
     parser.add_argument("--train_stem", action="store_true", help="do not freeze the first layers")
     parser.add_argument(
         "--sync_batchnorm", action="store_true", help="use the statistics of all ranks"
     )
-    parser.add_argument("--dropout", type=fraction, default=0.2, help="share of features to drop")
+    parser.add_argument(
+        "--dropout", type=fraction, default=0.2, help="fraction of features to drop"
+    )
     parser.add_optimizer({"adam": 0.003, "sgd": 0.03})
     parser.set_defaults(workers=2)
     parser.may_change("backbone_factor", "sync_batchnorm", "dropout")

@@ -31,7 +31,7 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument(
         "--hidden_size", type=up_to(65_536), default=128, help="units in each of two layers"
     )
-    parser.add_argument("--dropout", type=fraction, default=0.1, help="share of units to drop")
+    parser.add_argument("--dropout", type=fraction, default=0.1, help="fraction of units to drop")
     parser.add_optimizer({"adam": 0.003, "sgd": 0.02})
     parser.set_defaults(total_epochs=20)
     parser.may_change("dropout")

@@ -58,10 +58,8 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument(
         "--vocab_size", type=count, default=20_000, help="the commonest words are kept"
     )
-    parser.add_argument("--dropout", type=fraction, default=0.2, help="share of units to drop")
-    parser.add_argument(
-        "--weight_decay", type=non_negative, default=0.01, help="pulls weights towards zero"
-    )
+    parser.add_argument("--dropout", type=fraction, default=0.2, help="fraction of units to drop")
+    parser.add_argument("--weight_decay", type=non_negative, default=0.01, help="weight decay")
     parser.add_optimizer({"adamw": 0.003, "sgd": 0.1})
     parser.set_defaults(total_epochs=10)
     parser.may_change("dropout", "weight_decay")
@@ -152,8 +150,7 @@ class Classifier(nn.Module):
         self.head = nn.Linear(WIDTH, classes)
 
     def forward(self, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-        # The mask keeps padding out, so a text's result does not depend on which others share its
-        # batch.
+        # The mask keeps padding out, so a text's result does not depend on its batch.
         embedded = self.dropout(self.words(ids) + self.places.weight[: ids.shape[1]])
         states = self.layer(embedded, src_key_padding_mask=~mask) * mask.unsqueeze(2)
         return self.head(self.dropout(states.sum(dim=1) / mask.sum(dim=1, keepdim=True)))

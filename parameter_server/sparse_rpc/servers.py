@@ -13,8 +13,7 @@ from support.rpc import published
 
 from .metrics import Metrics, now
 
-# Row numbers and their values. A COO tensor would cross RPC with its spare storage, and lose its
-# flags.
+# Row indices and values. A COO tensor would cross RPC with its spare storage, and lose its flags.
 Rows = tuple[torch.Tensor, torch.Tensor]
 
 

@@ -86,7 +86,7 @@ def scale_learning_rates(optimizer: torch.optim.Optimizer, factor: float) -> Non
     """
     if not math.isfinite(factor):
         raise UsageError(
-            f"the schedule gave a factor of {factor} for the learning rate. Mend schedule()."
+            f"the schedule gave a factor of {factor} for the learning rate. Fix schedule()."
         )
     for group in optimizer.param_groups:
         if "initial_lr" in group or group.get("scaled_lr", group["lr"]) != group["lr"]:

@@ -45,32 +45,32 @@ def send_parts(
     """Every rank gets only its own `part` of the weights and the optimizer's state."""
     parts: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(parts, part, group)
-    shares = [cut(snapshot, *each) for each in parts] if snapshot else []
+    portions = [cut(snapshot, *each) for each in parts] if snapshot else []
     outline: list[Any] = [None]
     dist.scatter_object_list(
-        outline, [outline_of(share) for share in shares] or None, source, group
+        outline, [outline_of(portion) for portion in portions] or None, source, group
     )
     if dist.get_rank() != source:
         return stream(None, outline[0], into, functools.partial(dist.recv, src=source, group=group))
-    for rank, share in enumerate(shares):
+    for rank, portion in enumerate(portions):
         if rank == source:
             continue
-        for tensor in tensors_of(share):
+        for tensor in tensors_of(portion):
             for piece in pieces(tensor, like=tensor):
                 dist.send(piece.contiguous(), rank, group)
                 unmap(piece)
-    return stream(shares[source], outline[0], into, lambda _: None)
+    return stream(portions[source], outline[0], into, lambda _: None)
 
 
 def cut(snapshot: Snapshot, prefix: str | None, rows: slice, whole: str | None = None) -> Snapshot:
-    def share(states: dict[str, Any]) -> dict[str, Any]:
+    def select(states: dict[str, Any]) -> dict[str, Any]:
         own = {name: state for name, state in states.items() if prefix and name.startswith(prefix)}
         copied = {name: state for name, state in states.items() if whole and name.startswith(whole)}
         return map_tensors(lambda tensor: tensor[rows] if tensor.dim() else tensor, own) | copied
 
     if (prefix, rows) == WHOLE:
         return snapshot
-    return snapshot | {key: share(snapshot[key]) for key in ("MODEL_STATE", "OPTIMIZER_STATE")}
+    return snapshot | {key: select(snapshot[key]) for key in ("MODEL_STATE", "OPTIMIZER_STATE")}
 
 
 def outline_of(snapshot: Any) -> Any:
@@ -88,8 +88,7 @@ def room_for(outline: Any, offered: Any) -> Any:
         return {key: room_for(item, offered.get(key)) for key, item in outline.items()}
     if torch.is_tensor(outline) and torch.is_tensor(offered) and offered.shape == outline.shape:
         return offered
-    # empty_like keeps channels_last, which a fused optimizer needs its state to share with the
-    # weights.
+    # empty_like keeps channels_last. A fused optimizer needs it in both weights and state.
     return map_tensors(lambda tensor: torch.empty_like(tensor, device="cpu"), outline)
 
 

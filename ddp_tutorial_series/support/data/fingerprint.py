@@ -27,8 +27,7 @@ def fingerprint(
     dataset: Any, workers: int, weights: torch.Tensor | None = None, timeout: float = 300
 ) -> dict[str, Any]:
     chosen = random.Random(0).sample(range(len(dataset)), min(ITEMS, len(dataset)))
-    # In a worker if training uses any: a Dataset that opens a file at first use must not be forked
-    # after.
+    # In a worker if training uses any, because forking would share a file that a Dataset opens.
     loading = Namespace(seed=0, workers=min(1, workers), timeout=timeout)
     rows = torch.tensor(chosen * 2).split(1)
     items = list(load_batches(dataset, rows, torch.device("cpu"), loading, collate=summarise))
@@ -122,8 +121,7 @@ def difference(saved: dict[str, Any], now: dict[str, Any]) -> str | None:
     for name in sorted(saved["parts"].keys() | now["parts"].keys()):
         old = saved["parts"].get(name)
         new = now["parts"].get(name)
-        # Where items are random, so may be which parts they have. Then only those that all have are
-        # compared.
+        # Random items may differ in which parts they have. Then compare only the common parts.
         in_all = old and new and len(old) == len(new) == min(ITEMS, now["length"])
         if old == new or (unrepeatable and not in_all):
             continue

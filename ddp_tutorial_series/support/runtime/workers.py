@@ -39,8 +39,7 @@ def in_workers(
     with stop_signals_blocked():
         fetched = iter(loader)
     started = set(multiprocessing.active_children()) - others
-    # DataLoader's own timeout does not cover taking a batch over from a worker that has frozen
-    # since.
+    # DataLoader's own timeout misses a worker that freezes while it hands over a batch.
     trouble = (
         f"a loader worker gave no batch for {timeout:g} s. Try --workers 0, or raise --timeout."
     )

@@ -55,7 +55,7 @@ def watchdog(timeout: float) -> Iterator[None]:
         where = our_last_line(traceback.extract_stack(sys._current_frames()[watched]))
         who = f"rank {os.environ.get('RANK', 0)}"
         return (
-            f"{who} has made no progress for {timeout:g} s, and is at {where}. Mend it, or raise "
+            f"{who} has made no progress for {timeout:g} s, and is at {where}. Fix it, or raise "
             "--timeout."
         )
 

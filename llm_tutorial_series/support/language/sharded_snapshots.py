@@ -70,7 +70,7 @@ def plain_errors(path: Path, saving: bool) -> Iterator[None]:
         if saving:
             raise cannot_write(path, error) from error
         raise UsageError(
-            f"cannot read {path}: {error.strerror}. Mend that, and run this again."
+            f"cannot read {path}: {error.strerror}. Fix that, and run this again."
         ) from error
 
 
@@ -137,8 +137,7 @@ class ShardedSnapshots:
             "optimizer": moments,
         }
         if in_background:
-            # Each save fills the same copy. Left to itself, the writer makes two new ones every
-            # time.
+            # Each save fills the same copy. By default, the writer makes two new ones each time.
             self.copy = self.copy or map_tensors(lambda tensor: tensor.to("cpu", copy=True), state)
             writer.cache_staged_state_dict = True
             writer.state_dict_cache = self.copy
@@ -205,8 +204,7 @@ class ShardedSnapshots:
         with plain_errors(path, saving=False):
             self.load(path)
         progress = TokenProgress(**saved["progress"])
-        # A snapshot is written before its step's evaluation, whose row is then only in
-        # metrics.jsonl.
+        # A snapshot comes before its step's evaluation, whose row is then only in metrics.jsonl.
         if (row := gather(self.row_of(progress.step), self.timeout)[0]) and progress.tokens:
             progress.add_row(row)
         self.out.resumed = True

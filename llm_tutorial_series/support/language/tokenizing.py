@@ -9,8 +9,7 @@ from typing import Any
 from ..runtime import UsageError, say
 from .llama_config import read_json
 
-# The same rule, for transformers: no character is in the vocabulary, so each falls back on its
-# bytes.
+# A tokenizer of bytes for transformers: it has no characters, so each falls back to its bytes.
 BYTE_FILES: dict[str, Any] = {
     "tokenizer.json": {
         "version": "1.0",

@@ -89,7 +89,7 @@ class Divergence:
 
 
 def recovery_advice(out: Path) -> str:
-    """A lower rate alone cannot mend weights that were saved after they had exploded."""
+    """A lower rate alone cannot repair weights that were saved after they had exploded."""
     newest = out / "snapshot.pt"
     good = out / GOOD_SNAPSHOT
     if not newest.exists():

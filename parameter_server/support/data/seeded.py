@@ -25,8 +25,7 @@ def numpy_state() -> Any:
     return bits.state
 
 
-# For the global generator of each library: how to seed it, and how to see whether it was drawn
-# from.
+# For each library's global generator: how to seed it, and how to read its state.
 GENERATORS: dict[str, tuple[Callable[[int], Any], Callable[[], Any]]] = {
     "torch": (torch.default_generator.manual_seed, torch_state),
     "numpy": (np.random.seed, numpy_state),

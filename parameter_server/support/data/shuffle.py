@@ -35,8 +35,8 @@ def shuffled_batches(
         # Not torch.multinomial, which stops at 2**24 samples.
         ends = weights.cumsum(0)
         points = torch.rand(samples, dtype=ends.dtype, generator=generator) * ends[-1]
-        # The loader reads a number modulo the length. One for each draw augments repeats
-        # differently.
+        # The loader takes each number modulo the length, but seeds augmentation with all of it. So
+        # a sample that is drawn twice is augmented in two ways.
         order = torch.searchsorted(ends[:-1], points, right=True) + samples * torch.arange(samples)
     steps = len(order[start:]) // global_batch
     return order[start:][: steps * global_batch].view(steps, global_batch)

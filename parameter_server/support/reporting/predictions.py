@@ -17,7 +17,7 @@ FORMULA = re.compile(r"\s*[=@＝＠]|\s*[-+－＋](?!\d+(\.\d+)?$)")
 
 def add_output_arguments(parser: Parser) -> None:
     parser.add_argument(
-        "--probabilities", action="store_true", help="print JSON with every class's share"
+        "--probabilities", action="store_true", help="print JSON with every class's probability"
     )
     parser.add_argument(
         "--csv", action="store_true", help="for a spreadsheet: input, label, probability"
@@ -49,14 +49,14 @@ def class_lines(
     """
     for name, row in zip(inputs, logits.cpu().double().softmax(dim=1), strict=True):
         label = classes[int(row.argmax())]
-        shares = (round(share, 6) for share in row.tolist())
+        probabilities = (round(value, 6) for value in row.tolist())
         if as_csv:
-            yield csv_line([name, label], list(shares) if full else [max(shares)])
+            yield csv_line([name, label], list(probabilities) if full else [max(probabilities)])
         elif full:
             answer = {
                 "input": name,
                 "label": label,
-                "probabilities": dict(zip(classes, shares, strict=True)),
+                "probabilities": dict(zip(classes, probabilities, strict=True)),
             }
             yield json.dumps(answer, ensure_ascii=False).translate(LINE_ENDS)
         else:

@@ -147,8 +147,7 @@ class RunDirectory:
             try:
                 if path.exists():
                     (self.path / "previous").mkdir(exist_ok=True)
-                    # run.json stays here too, so that after a kill both directories still count as
-                    # ours.
+                    # run.json stays here too, so that after a kill both directories have one.
                     move = add_name if path.name == "run.json" else Path.replace
                     move(path, self.path / "previous" / path.name)
             except OSError as error:

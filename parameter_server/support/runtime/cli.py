@@ -128,7 +128,7 @@ class Parser(argparse.ArgumentParser):
 
     def add_workers(self, workers: int = 0) -> None:
         self.add_argument(
-            "--workers", type=up_to(256, 0), default=workers, help="data loaders for each rank"
+            "--workers", type=up_to(256, 0), default=workers, help="loader processes for each rank"
         )
         self.per_node("workers")
         self.uses_memory("workers")
@@ -178,7 +178,7 @@ class Parser(argparse.ArgumentParser):
         self.add_run(batch_size)
         self.add_optimizer(rates)
         self.add_argument(
-            "--dropout", type=fraction, default=dropout, help="share of units to drop"
+            "--dropout", type=fraction, default=dropout, help="fraction of units to drop"
         )
         self.may_change("dropout")
 

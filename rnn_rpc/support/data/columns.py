@@ -35,7 +35,7 @@ def read_columns(
             rows.append(tuple(cells[place] for place in places))
     except csv.Error as error:
         raise UsageError(
-            f"{path}, line {reader.line_num}: {error}. Mend or remove that row."
+            f"{path}, line {reader.line_num}: {error}. Fix or remove that row."
         ) from error
     if not rows:
         raise UsageError(f"{path} has a header and no rows. Give a table that has some.")

@@ -129,7 +129,7 @@ def load_tensors(path: Path, fix: str, mapped: bool = False) -> Any:
             advice = (
                 fix
                 if error.errno in (errno.ENOENT, errno.EISDIR)
-                else "Mend that, and run this again."
+                else "Fix that, and run this again."
             )
             raise UsageError(f"cannot read {path}: {error.strerror}. {advice}") from error
         if whole and isinstance(error, pickle.UnpicklingError):

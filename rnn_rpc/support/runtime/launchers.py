@@ -6,8 +6,7 @@ import re
 from .errors import UsageError
 
 TORCHRUN = ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR")
-# How each launcher counts the copies that it started. SLURM_NTASKS alone is set in a batch script
-# too.
+# How each launcher counts its copies. Not SLURM_NTASKS, which a batch script has too.
 COUNTS = {"OMPI_COMM_WORLD_SIZE": "mpirun", "SLURM_STEP_NUM_TASKS": "srun", "PMI_SIZE": "mpirun"}
 
 
