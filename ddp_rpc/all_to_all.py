@@ -47,7 +47,8 @@ def ddp_setup(device: torch.device, timeout: timedelta) -> None:
     backend = dist.get_default_backend_for_device(device)
     # Not the default env://, whose store still lists the dead workers after a restart.
     store, rank, world_size = restart_safe_store(timeout, device.type)
-    bound = None if device.type == "cpu" else device  # Or the backend guesses the group's device.
+    # Bind the group to this device. Otherwise the backend has to guess which one it uses.
+    bound = None if device.type == "cpu" else device
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=world_size, timeout=timeout, device_id=bound
     )
@@ -95,7 +96,8 @@ def evaluate(model: ShardedModel, data: Split) -> dict[str, float]:
     loss_sum = torch.zeros((), device=device)
     counts = torch.zeros(2, dtype=torch.int64, device=device)
     # Every look-up is a collective, so shards are padded to one length. Padding is not scored.
-    shard = torch.arange(math.ceil(len(data) / world_size)) * world_size + rank
+    padded_length = math.ceil(len(data) / world_size) * world_size
+    shard = torch.arange(rank, padded_length, world_size)
     model.eval()
     for samples in shard.split(256):
         ids, offsets, labels = data.batch(samples.clamp(max=len(data) - 1))
@@ -142,12 +144,13 @@ def main(args: Namespace) -> None:
     device = local_device(args.device, local_rank, local_world_size)
     ddp_setup(device, timedelta(seconds=args.timeout))
     announce(device, args.batch_size * dist.get_world_size())
-    # As by default. Saying so avoids a warning.
+    # These checks are off by default, but PyTorch warns unless they are turned off explicitly.
     torch.sparse.check_sparse_tensor_invariants.disable()
     needed = 4 * args.table_rows * args.embedding_dim / dist.get_world_size()
     if device.type == "cpu":  # All the node's shards stay in main memory, with Adagrad's sums.
         needed *= local_world_size
-        needed *= 2 if args.optimizer == "adagrad" else 1
+        if args.optimizer == "adagrad":
+            needed *= 2
     require_memory(
         needed, "this node's part of the table", "Lower --table_rows or --embedding_dim."
     )
@@ -157,8 +160,9 @@ def main(args: Namespace) -> None:
     snapshots = Snapshots(out)
     snapshots.require_one_job()
     model = ShardedModel(len(facts["classes"]), args).to(device)
-    # Not the table.
-    head = DDP(model.head, device_ids=None if device.type == "cpu" else [device.index])
+    # Only the head is wrapped in DDP. Each rank has different rows of the table.
+    device_ids = None if device.type == "cpu" else [device.index]
+    head = DDP(model.head, device_ids=device_ids)
     with throwaway_step(head):
         head(torch.zeros(1, args.embedding_dim, device=device)).sum().backward()
     optimizer = OPTIMIZERS[args.optimizer](model.parameters(), lr=args.lr)
@@ -180,8 +184,9 @@ def main(args: Namespace) -> None:
         state = whole_state(model, optimizer, args)
         # So that a failed evaluation costs no training.
         snapshots.save(progress.state_dict() | state)
-        dist.barrier()  # Or an error on another rank could end the job in the middle of this save.
-        progress.finish_epoch(**evaluate(model, test_data))
+        dist.barrier()  # Otherwise another rank's error could end the job mid-save.
+        scores = evaluate(model, test_data)
+        progress.finish_epoch(**scores)
         out.log_epoch(progress)
         snapshots.save(progress.state_dict() | state)
     if state is None:  # There was nothing left to train.

@@ -98,8 +98,8 @@ def train(
             # DDP averages the head's gradients, and the table's go to the servers.
             dist_autograd.backward(context, [loss])
             optimizer.step(context)
-        # A server updates once all trainers have stepped. Waiting for this sum puts the next
-        # look-up after it.
+        # A server updates its shard once every trainer has stepped. This all-reduce is also a
+        # barrier, so no trainer starts its next look-up before that update.
         total = loss.detach() * len(labels)
         dist.all_reduce(total, group=trainers)
         progress.advance(global_batch)
@@ -115,7 +115,8 @@ def evaluate(model: HybridModel, data: Split, trainers: dist.ProcessGroup) -> di
     loss_sum = torch.zeros((), device=device)
     counts = torch.zeros(2, dtype=torch.int64, device=device)
     model.eval()
-    for samples in torch.arange(len(data))[trainers.rank() :: trainers.size()].split(256):
+    own_samples = torch.arange(len(data))[trainers.rank() :: trainers.size()]
+    for samples in own_samples.split(256):
         if len(samples):
             ids, offsets, labels = data.batch(samples)
             logits = model(ids, offsets)
@@ -199,8 +200,7 @@ def run_trainer(
         if not progress.trained:
             train(model, optimizer, train_data, progress, trainers, args)
             save()  # So that a failed evaluation costs no training.
-            # Or an error on another rank could end the job in the middle of this save.
-            dist.barrier(trainers)
+            dist.barrier(trainers)  # Otherwise another rank's error could end the job mid-save.
         # The bare head, because the trainers' shards of the held-out rows differ in length.
         bare_model = HybridModel(shards, args.table_rows, head)
         scores = evaluate(bare_model, test_data, trainers)
@@ -234,7 +234,7 @@ def main(args: Namespace) -> None:
     backend = dist.get_default_backend_for_device(device)
     bound = None if device.type == "cpu" else device
     trainers = dist.new_group(list(range(args.trainers)), timeout, backend, device_id=bound)
-    # As by default. Saying so avoids a warning.
+    # These checks are off by default, but PyTorch warns unless they are turned off explicitly.
     torch.sparse.check_sparse_tensor_invariants.disable()
 
     with watching_peers(args.timeout) as everyone:

@@ -1,4 +1,4 @@
-"""The same model without servers: every rank holds a run of the table's rows, on its own device."""
+"""The same model without servers: each rank holds some of the table's rows on its device."""
 
 from argparse import Namespace
 from typing import Any
@@ -46,19 +46,24 @@ class ShardedModel(nn.Module):
         bags = len(offsets) - 1
         device = self.table.weight.device
         owners = torch.bucketize(ids, self.starts, right=True) - 1
-        places = owners * bags + torch.repeat_interleave(offsets.diff())
+        bag_of_each_id = torch.repeat_interleave(offsets.diff())
+        places = owners * bags + bag_of_each_id  # A flat index into a (ranks, bags) table.
         # First how many ids of each bag an owner will get, so that it can make room. Then the ids.
         lengths = places.bincount(minlength=ranks * bags).view(ranks, bags)
         their_lengths = exchange(lengths.to(device))
-        coming = their_lengths.sum(1).tolist()
-        going = lengths.sum(1).tolist()
-        wanted = torch.empty(sum(coming), dtype=ids.dtype, device=device)
-        ids = (ids - self.starts[owners])[owners.argsort(stable=True)]
-        dist.all_to_all_single(wanted, ids.to(device), coming, going)
+        receive_sizes = their_lengths.sum(1).tolist()
+        send_sizes = lengths.sum(1).tolist()
+        wanted = torch.empty(sum(receive_sizes), dtype=ids.dtype, device=device)
+        local_ids = ids - self.starts[owners]  # Row numbers within the owner's shard.
+        by_owner = owners.argsort(stable=True)  # Stable, so that the bags stay in order.
+        ids = local_ids[by_owner]
+        dist.all_to_all_single(wanted, ids.to(device), receive_sizes, send_sizes)
 
         # Most ids recur in a batch. Fetching each row once makes the sparse gradient smaller.
         distinct, repeats = wanted.unique(return_inverse=True)
         rows = F.embedding(distinct, self.table.weight, sparse=True)
         ends = F.pad(their_lengths.flatten().cumsum(0), (1, 0))
         sums = F.embedding_bag(repeats, rows, ends, mode="sum", include_last_offset=True)
-        return ReturnSums.apply(sums.view(ranks, bags, -1)).sum(0)
+        # Each owner has summed only its own rows of a bag. Send those sums back, and add them.
+        partial_sums = ReturnSums.apply(sums.view(ranks, bags, -1))
+        return partial_sums.sum(0)

@@ -43,7 +43,8 @@ def ddp_setup(
         torch.accelerator.set_device_index(device.index)  # The index is the local rank.
     backend = dist.get_default_backend_for_device(device)
     store = dist.FileStore(f"{directory}/store", world_size)  # Unlike TCP, a file needs no port.
-    bound = None if device.type == "cpu" else device  # Or the backend guesses the group's device.
+    # Bind the group to this device. Otherwise the backend has to guess which one it uses.
+    bound = None if device.type == "cpu" else device
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=world_size, timeout=timeout, device_id=bound
     )
@@ -62,7 +63,8 @@ def train(
     world_size = dist.get_world_size()
     global_batch = args.batch_size * world_size
     batches = data.shuffled_batches(global_batch, args.seed, progress.epoch)
-    # Every rank has the same table, with a row for each step, and loads only its own columns.
+    # `batches` holds sample indices, a row for each step, and is the same on every rank. Each
+    # rank loads only its own columns.
     loader = data.load(data.train, batches[:, rank::world_size], device, args, progress.epoch)
     # Summed on the device: reading a loss with .item() would make every step wait for it.
     loss_sum = torch.zeros((), device=device)
@@ -126,7 +128,7 @@ def build(data: Data, device: torch.device, args: Namespace) -> tuple[DDP, Optim
         find_unused_parameters=args.find_unused_parameters,
     )
     optimizer = task.build_optimizer(args, module)
-    torch.manual_seed(args.seed + dist.get_rank())  # Or every rank would drop the same units.
+    torch.manual_seed(args.seed + dist.get_rank())  # So that each rank has its own dropout.
     data.try_scoring(task, module, device, args)
     return model, optimizer
 
@@ -147,7 +149,7 @@ def main(rank: int, world_size: int, directory: str, args: Namespace) -> None:
         if progress.epoch % args.save_every == 0 or progress.epoch == args.total_epochs:
             # First, so that a failed evaluation costs no training.
             out.save_checkpoint(model.module.state_dict())
-            dist.barrier()  # Or an error on another rank could end the job during this save.
+            dist.barrier()  # Otherwise another rank's error could end the job mid-save.
         # Shards differ in length, so use the bare module: DDP would wait for finished ranks.
         scores = evaluate(model.module, data, device, args)
         progress.finish_epoch(**scores)

@@ -41,7 +41,8 @@ def ddp_setup(device: torch.device, timeout: timedelta) -> None:
     backend = dist.get_default_backend_for_device(device)
     # Not the default env://, whose store still lists the dead workers after a restart.
     store, rank, world_size = restart_safe_store(timeout, device.type)
-    bound = None if device.type == "cpu" else device  # Or the backend guesses the group's device.
+    # Bind the group to this device. Otherwise the backend has to guess which one it uses.
+    bound = None if device.type == "cpu" else device
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=world_size, timeout=timeout, device_id=bound
     )
@@ -60,7 +61,8 @@ def train(
     world_size = dist.get_world_size()
     global_batch = args.batch_size * world_size
     batches = data.shuffled_batches(global_batch, args.seed, progress.epoch)
-    # Every rank has the same table, with a row for each step, and loads only its own columns.
+    # `batches` holds sample indices, a row for each step, and is the same on every rank. Each
+    # rank loads only its own columns.
     loader = data.load(data.train, batches[:, rank::world_size], device, args, progress.epoch)
     # Summed on the device: reading a loss with .item() would make every step wait for it.
     loss_sum = torch.zeros((), device=device)
@@ -146,7 +148,8 @@ def build(data: Data, device: torch.device, args: Namespace) -> State:
     )
     optimizer = task.build_optimizer(args, module)
 
-    # DDP's first backward pass rounds differently from the others, which would show in a resume.
+    # Run one backward pass and discard it. DDP regroups its buckets after the first pass, which
+    # changes the rounding, so a resumed run would otherwise differ from an unbroken one.
     parts = dist.get_world_size()
     with throwaway_step(model):
         batch = data.first_batch(args.batch_size * parts, parts, device, args)
@@ -184,10 +187,11 @@ def run_epochs(
         save_is_due = progress.epoch % args.save_every == 0 or progress.epoch == args.total_epochs
         if not progress.trained:
             train(state.model, state.optimizer, data, progress, device, args)
-        # So that a failed evaluation costs no training. The first is the likeliest to fail.
+        # Save before evaluating, so that a failed evaluation loses no training. Always do so in
+        # a launch's first epoch, whose evaluation is the likeliest to fail.
         if save_is_due or snapshots.none_saved:
             save(state, snapshots)
-            dist.barrier()  # Or an error on another rank could end the job during this save.
+            dist.barrier()  # Otherwise another rank's error could end the job mid-save.
         # Shards differ in length, so use the bare module: DDP would wait for finished ranks.
         scores = evaluate(state.module, data, device, args)
         progress.finish_epoch(**scores)

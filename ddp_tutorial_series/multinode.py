@@ -55,7 +55,8 @@ def ddp_setup(device: torch.device, timeout: timedelta) -> None:
     backend = dist.get_default_backend_for_device(device)
     # Not the default env://, whose store still lists the dead workers after a restart.
     store, rank, world_size = restart_safe_store(timeout, device.type)
-    bound = None if device.type == "cpu" else device  # Or the backend guesses the group's device.
+    # Bind the group to this device. Otherwise the backend has to guess which one it uses.
+    bound = None if device.type == "cpu" else device
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=world_size, timeout=timeout, device_id=bound
     )
@@ -86,7 +87,8 @@ def train(
     world_size = dist.get_world_size()
     global_batch = global_batch_size(args)
     batches = data.shuffled_batches(global_batch, args.seed, progress.epoch, progress.samples)
-    # Every rank has the same table, with a row for each step, and loads only its own columns.
+    # `batches` holds sample indices, a row for each step, and is the same on every rank. Each
+    # rank loads only its own columns.
     loader = data.load(data.train, batches[:, rank::world_size], device, args, progress.epoch)
     log = StepLog(progress, len(batches), args.total_epochs, args)
 
@@ -100,7 +102,8 @@ def train(
         check_losses(losses, size)
         loss = losses.sum()
         optimizer.zero_grad()
-        # DDP averages over ranks. This gives the mean over samples, in batches of any size.
+        # DDP divides the gradients by world_size. Undo that, and divide by the global
+        # batch: that is the mean over samples, even if the ranks' batches differ in size.
         (loss * (world_size / global_batch)).backward()
         optimizer.step()
         progress.advance(global_batch)
@@ -109,12 +112,14 @@ def train(
         stopping = vote.should_stop()
         save_is_due = args.save_every_steps and progress.step % args.save_every_steps == 0
         if stopping or save_is_due:
-            progress.add_loss(sum(gather(log.take_loss(), args.timeout)))
+            loss_sums = gather(log.take_loss(), args.timeout)
+            progress.add_loss(sum(loss_sums))
             save()
         if stopping:
             vote.exit(progress)
 
-    progress.add_loss(sum(gather(log.take_loss(), args.timeout)))
+    loss_sums = gather(log.take_loss(), args.timeout)
+    progress.add_loss(sum(loss_sums))
     progress.trained = True
 
 
@@ -179,7 +184,8 @@ def build(data: Data, out: RunDirectory, device: torch.device, args: Namespace) 
     )
     optimizer = task.build_optimizer(args, module)
 
-    # DDP's first backward pass rounds differently from the others, which would show in a resume.
+    # Run one backward pass and discard it. DDP regroups its buckets after the first pass, which
+    # changes the rounding, so a resumed run would otherwise differ from an unbroken one.
     parts = dist.get_world_size()
     with throwaway_step(model):
         batch = data.first_batch(global_batch_size(args), parts, device, args)
@@ -226,7 +232,7 @@ def run_epochs(
         # Before the evaluation, so that not even a kill during it costs any training.
         if save_is_due:
             save(state, snapshots)
-            dist.barrier()  # Or an error on another rank could end the job during this save.
+            dist.barrier()  # Otherwise another rank's error could end the job mid-save.
         with vote.interruptible(progress, save_now):
             # Shards differ in length, so use the bare module: DDP would wait for finished ranks.
             scores = evaluate(state.module, data, device, args)

@@ -65,7 +65,8 @@ def ddp_setup(device: torch.device, timeout: timedelta) -> None:
     backend = dist.get_default_backend_for_device(device)
     # Not the default env://, whose store still lists the dead workers after a restart.
     store, rank, world_size = restart_safe_store(timeout, device.type)
-    bound = None if device.type == "cpu" else device  # Or the backend guesses the group's device.
+    # Bind the group to this device. Otherwise the backend has to guess which one it uses.
+    bound = None if device.type == "cpu" else device
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=world_size, timeout=timeout, device_id=bound
     )
@@ -105,7 +106,8 @@ def train(
     world_size = dist.get_world_size()
     global_batch = global_batch_size(args)
     batches = data.shuffled_batches(global_batch, args.seed, progress.epoch, progress.samples)
-    # Every rank has the same table, with a row for each step, and loads only its own columns.
+    # `batches` holds sample indices, a row for each step, and is the same on every rank. Each
+    # rank loads only its own columns.
     rows: list[torch.Tensor] = []
     for row in batches[:, rank::world_size]:
         rows.extend(row.tensor_split(args.accumulate))
@@ -129,7 +131,8 @@ def train(
                     losses = task.losses(model, batch)
                 check_losses(losses, size)
                 loss = losses.sum(dtype=torch.float32)
-                # DDP averages over ranks. This gives the mean over samples, in batches of any size.
+                # DDP divides the gradients by world_size. Undo that, and divide by the global
+                # batch: that is the mean over samples, even if the ranks' batches differ in size.
                 scaler.scale(loss * (world_size / global_batch)).backward()
             loss_sum += loss.detach()
         if args.clip:
@@ -144,12 +147,14 @@ def train(
         stopping = vote.should_stop()
         save_is_due = args.save_every_steps and progress.step % args.save_every_steps == 0
         if stopping or save_is_due:
-            progress.add_loss(sum(gather(log.take_loss(), args.timeout)))
+            loss_sums = gather(log.take_loss(), args.timeout)
+            progress.add_loss(sum(loss_sums))
             save()
         if stopping:
             vote.exit(progress)
 
-    progress.add_loss(sum(gather(log.take_loss(), args.timeout)))
+    loss_sums = gather(log.take_loss(), args.timeout)
+    progress.add_loss(sum(loss_sums))
     progress.trained = True
 
 
@@ -221,7 +226,8 @@ def build(data: Data, out: RunDirectory, device: torch.device, args: Namespace) 
     # Small gradients round to zero in fp16 unless the loss is scaled up. bf16 has fp32's range.
     scaler = GradScaler(device.type, enabled=args.precision == "fp16")
 
-    # DDP's first backward pass rounds differently from the others, which would show in a resume.
+    # Run one backward pass and discard it. DDP regroups its buckets after the first pass, which
+    # changes the rounding, so a resumed run would otherwise differ from an unbroken one.
     parts = dist.get_world_size() * args.accumulate
     with throwaway_step(model), autocast(device, args):
         batch = data.first_batch(global_batch_size(args), parts, device, args)
@@ -281,7 +287,7 @@ def run_epochs(
         # Before the evaluation, so that not even a kill during it costs any training.
         if save_is_due:
             save(state, snapshots)
-            dist.barrier()  # Or an error on another rank could end the job during this save.
+            dist.barrier()  # Otherwise another rank's error could end the job mid-save.
         with vote.interruptible(progress, save_now):
             # Shards differ in length, so use the bare module: DDP would wait for finished ranks.
             scores = evaluate(state.module, data, device, args)

@@ -102,7 +102,8 @@ def ddp_setup(name: str, timeout: timedelta) -> torch.device:
         # One machine needs no network.
         os.environ.setdefault(f"{backend.upper()}_SOCKET_IFNAME", "lo")
     store, rank, world_size = restart_safe_store(timeout)
-    bound = None if device.type == "cpu" else device  # Or the backend guesses the group's device.
+    # Bind the group to this device. Otherwise the backend has to guess which one it uses.
+    bound = None if device.type == "cpu" else device
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=world_size, timeout=timeout, device_id=bound
     )
@@ -191,7 +192,7 @@ def start_loading(loader: DataLoader) -> Iterator[Any]:
 
 def kill_loader_workers() -> None:
     """At its exit, Python would send them the signal that they block, and then wait for ever."""
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Or PyTorch reports their end as a crash.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Otherwise PyTorch reports their end as a crash.
     for worker in multiprocessing.active_children():
         worker.kill()
 
@@ -360,7 +361,8 @@ def main(args: argparse.Namespace) -> None:
             seed_from(args.seed, step, rank)  # For dropout.
             loss = F.cross_entropy(model(inputs.to(device)), labels.to(device), reduction="sum")
             optimizer.zero_grad()
-            # DDP averages over ranks. This gives the mean over samples, in batches of any size.
+            # DDP divides the gradients by world_size. Undo that, and divide by the global
+            # batch: that is the mean over samples, even if the ranks' batches differ in size.
             (loss * (world_size / args.global_batch_size)).backward()
             optimizer.step()
             scheduler.step()

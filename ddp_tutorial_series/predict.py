@@ -50,7 +50,7 @@ def arguments() -> Parser:
     return parser
 
 
-__getattr__ = old_names.of_predict
+__getattr__ = old_names.of_predict  # Keeps the names of an earlier release importable.
 
 if __name__ == "__main__":
     main(arguments().parse())

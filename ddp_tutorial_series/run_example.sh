@@ -13,7 +13,7 @@ fi
 
 # The sample has 5,000 images. With 32 for each of many processes, an epoch would be too few steps to learn in.
 if [[ $script == multi* && ! " $* " =~ \ --(data|(global.)?batch.size)[\ =] ]] && ((processes > 4)) &&
-  grep -q 'images.load_data' "$here/task.py"; then
+  grep -qE 'load_images|images.load_data' "$here/task.py"; then
   arguments+=(--batch_size "$((processes < 128 ? 128 / processes : 1))")
   echo "The sample is small, so each of the $processes processes takes ${arguments[*]: -1} images a step."
 fi

@@ -42,6 +42,8 @@ def rotations(config: Config, start: int, length: int, device: torch.device) -> 
         turns = frequencies * scaling["original_max_position_embeddings"] / (2 * math.pi)
         low = scaling["low_freq_factor"]
         high = scaling["high_freq_factor"]
+        # `turns` counts rotations over the original context. Below `low`, a frequency is divided
+        # by the factor. Above `high` it is kept, and in between it is interpolated.
         unchanged = ((turns - low) / (high - low)).clamp(0, 1)
         frequencies = torch.lerp(frequencies / scaling["factor"], frequencies, unchanged)
     positions = torch.arange(start, start + length, device=device)
@@ -75,12 +77,17 @@ class Attention(nn.Module):
         past = cache.get(self) if cache else None
         start = past[0].shape[1] if past else 0
         angles = rotations(self.config, start, q.shape[1], q.device).unsqueeze(1)
-        q, k = rotate(q, angles), rotate(k, angles)
+        q = rotate(q, angles)
+        k = rotate(k, angles)
         if past:
-            k, v = torch.cat([past[0], k], dim=1), torch.cat([past[1], v], dim=1)
+            past_k, past_v = past
+            k = torch.cat([past_k, k], dim=1)
+            v = torch.cat([past_v, v], dim=1)
         if cache is not None:
             cache[self] = k, v
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        q = q.transpose(1, 2)
+        k = k.transpose(1, 2)
+        v = v.transpose(1, 2)
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=not past, enable_gqa=True)
         return self.o_proj(mixed.transpose(1, 2).flatten(2))
 
@@ -131,7 +138,8 @@ class Llama(nn.Module):
             {str(i): Layer(config, recompute) for i in range(config.num_hidden_layers)}
         )
         self.norm: Any = nn.RMSNorm(width, config.rms_norm_eps)
-        # A tied model has no second name for its embedding, so nothing can untie it.
+        # A tied model has no lm_head, and uses the embedding's weight. With only one parameter,
+        # neither sharding nor loading can break the tie.
         self.lm_head = (
             None if config.tie_word_embeddings else nn.Linear(width, config.vocab_size, bias=False)
         )

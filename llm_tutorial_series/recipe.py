@@ -15,7 +15,9 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 def usual_rate(hidden_size: int, pretrained: bool, args: Namespace) -> float:
     """The default learning rate: lower for a wider model, and lower again for a pretrained one."""
-    rate = {"adamw": 0.384, "sgd": 12.8}[args.optimizer] / hidden_size
+    # At the tiny model's width of 128, this gives 0.003 for AdamW and 0.1 for SGD.
+    rate_times_width = {"adamw": 0.384, "sgd": 12.8}
+    rate = rate_times_width[args.optimizer] / hidden_size
     return rate / 10 if pretrained else rate
 
 

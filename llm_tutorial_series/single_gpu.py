@@ -107,7 +107,7 @@ def run_steps(
             snapshots.save(progress)
             vote.exit(progress)
 
-    vote.begin_step()
+    vote.begin_step()  # From here on, a signal takes effect only in stop_if_signalled().
     while True:
         # First, so that a resume finishes an evaluation that was interrupted.
         if progress.evaluation_is_due(args):

@@ -43,12 +43,15 @@ class Stage:
         self.stages = ranks.size()
         self.first = ranks.get_local_rank() == 0
         self.last = ranks.get_local_rank() == self.stages - 1
-        self.tied = model.config.tie_word_embeddings and self.first != self.last
+        # With tied embeddings and several stages, the first and the last each hold a copy.
+        at_an_end = self.first or self.last
+        self.tied = model.config.tie_word_embeddings and self.stages > 1 and at_an_end
         self.scale = 1.0
         stage = PipelineStage(model, ranks.get_local_rank(), self.stages, device, group=self.group)
         if torch.__version__ < "2.10" and device.type == "cpu":
-            # Skip its first exchange, which only GPUs need. Its sizes differ, so gloo aborts.
-            vars(stage)["_get_init_p2p_neighbors_ops"] = list
+            # Skip the stage's initial send and receive, which only GPUs need. The two tensors
+            # differ in size, which makes gloo abort.
+            vars(stage)["_get_init_p2p_neighbors_ops"] = lambda: []
         # By default a schedule takes the mean over micro-batches, whose numbers of tokens differ.
         self.schedule = SCHEDULES[args.pipeline_schedule](
             stage, args.microbatches, loss_fn=lambda loss, _: loss * self.scale, scale_grads=False

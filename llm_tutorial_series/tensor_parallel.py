@@ -67,7 +67,8 @@ def ddp_setup(device: torch.device, timeout: timedelta) -> None:
     backend = dist.get_default_backend_for_device(device)
     # Not the default env://, whose store still lists the dead workers after a restart.
     store, rank, world_size = restart_safe_store(timeout, device.type)
-    bound = None if device.type == "cpu" else device  # Or the backend guesses the group's device.
+    # Bind the group to this device. Otherwise the backend has to guess which one it uses.
+    bound = None if device.type == "cpu" else device
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=world_size, timeout=timeout, device_id=bound
     )
@@ -84,7 +85,8 @@ def build_mesh(device: torch.device, sizes: dict[str, int], timeout: timedelta) 
 
 def sliced_loss(hidden: Any, weight: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     """Each rank has the logits of a part of the vocabulary. loss_parallel never gathers them."""
-    logits = F.linear(hidden.redistribute(placements=[Replicate()]), weight).flatten(0, 1).float()
+    hidden = hidden.redistribute(placements=[Replicate()])  # All-gather the split sequences.
+    logits = F.linear(hidden, weight).flatten(0, 1).float()
     loss: Any = F.cross_entropy(logits, targets.flatten(), reduction="sum")
     return torch.stack([loss.full_tensor()])
 
@@ -137,7 +139,8 @@ def train_step(
     total = torch.zeros(1, device=batch.device)
     for inputs, targets in batch.pieces:
         loss = model(inputs, targets)
-        # FSDP averages over ranks, whose numbers of tokens differ. This gives the mean over tokens.
+        # FSDP divides the gradients by the data-parallel size. Undo that, and divide by the
+        # step's tokens instead, because the ranks have different numbers of them.
         scale = batch.data_parallel_size / batch.tokens
         (loss * scale).backward()
         total += loss.detach() / args.tp  # The tensor-parallel ranks all have the same loss.
@@ -209,7 +212,7 @@ def run_steps(
             snapshots.save(progress)
             vote.exit(progress)
 
-    vote.begin_step()
+    vote.begin_step()  # From here on, a signal takes effect only in stop_if_signalled().
     while True:
         # First, so that a resume finishes an evaluation that was interrupted.
         if progress.evaluation_is_due(args):

@@ -58,7 +58,8 @@ def ddp_setup(device: torch.device, timeout: timedelta) -> None:
     backend = dist.get_default_backend_for_device(device)
     # Not the default env://, whose store still lists the dead workers after a restart.
     store, rank, world_size = restart_safe_store(timeout, device.type)
-    bound = None if device.type == "cpu" else device  # Or the backend guesses the group's device.
+    # Bind the group to this device. Otherwise the backend has to guess which one it uses.
+    bound = None if device.type == "cpu" else device
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=world_size, timeout=timeout, device_id=bound
     )
@@ -66,7 +67,10 @@ def ddp_setup(device: torch.device, timeout: timedelta) -> None:
 
 @torch.no_grad()
 def average(tensors: Sequence[torch.Tensor]) -> None:
-    """In one all-reduce. PeriodicModelAverager would undo channels_last, and skips buffers."""
+    """Average the floating-point tensors over all ranks, in place, with one all-reduce.
+
+    PyTorch's PeriodicModelAverager would undo channels_last, and skips buffers.
+    """
     floats = [tensor for tensor in tensors if tensor.is_floating_point()]
     if floats:
         flat = torch.cat([tensor.reshape(-1) for tensor in floats])
@@ -75,7 +79,7 @@ def average(tensors: Sequence[torch.Tensor]) -> None:
 
 
 class OuterOptimizer:
-    """Steps the global weights by the pseudo-gradient: the trainers' mean change since the last.
+    """Updates the global weights. The pseudo-gradient is those minus the trainers' mean weights.
 
     With a rate of 1 and no momentum, the new global weights are the average of the trainers'.
     """
@@ -144,7 +148,8 @@ def train_epoch(
         progress.advance(batches.shape[1])
         log.add(loss.detach() * len(labels), optimizer, len(labels))
     average_optimizer_state(model, optimizer)
-    progress.add_loss(sum(gather(log.take_loss(), args.timeout)))
+    loss_sums = gather(log.take_loss(), args.timeout)
+    progress.add_loss(sum(loss_sums))
     progress.trained = True
 
 
@@ -170,7 +175,7 @@ def main(args: Namespace) -> None:
     snapshots.require_one_job()
     torch.manual_seed(args.seed)
     model = build_model(args, data.shape, data.classes).to(device)
-    # DDP would do this. Machines may draw other numbers.
+    # Broadcast rank 0's weights, as DDP would: a seed may give other numbers on another machine.
     for tensor in model.state_dict().values():
         first = tensor.contiguous()
         dist.broadcast(first, src=0)
@@ -199,9 +204,10 @@ def main(args: Namespace) -> None:
         if not progress.trained:
             train_epoch(model, optimizer, outer, data, progress, args)
             save()  # So that a failed evaluation costs no training.
-            # Or an error on another rank could end the job in the middle of this save.
+            # Otherwise another rank's error could end the job mid-save.
             dist.barrier()
-        progress.finish_epoch(**evaluate(model, data, args))
+        scores = evaluate(model, data, args)
+        progress.finish_epoch(**scores)
         out.log_epoch(progress)
         save()
     out.save_checkpoint(model.state_dict())
@@ -228,6 +234,7 @@ def arguments() -> Parser:
 
 
 def __getattr__(name: str) -> Any:
+    """Keeps the names of an earlier release importable. Leave this out of your own script."""
     return old_names.of_local_sgd(globals(), name)
 
 

@@ -196,7 +196,8 @@ def run_trainer(corpus: Corpus, results: RunDirectory, progress: Progress, args:
         if not progress.trained:
             train(model, optimizer, corpus, progress, args)
             save()  # So that a failed evaluation costs no training.
-        progress.finish_epoch(**evaluate(model, corpus, args))
+        scores = evaluate(model, corpus, args)
+        progress.finish_epoch(**scores)
         results.log_epoch(progress)
         save()
     weights, _ = collect_state(WORKERS, weights_only=True)

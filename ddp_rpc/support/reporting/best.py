@@ -11,7 +11,7 @@ from .run_directory import RunDirectory
 
 
 class Best:
-    """`scores` are any that the task has given, for their names."""
+    """Tracks the best epoch. `scores` is an example of the task's, to check --best against."""
 
     def __init__(self, out: RunDirectory, scores: dict[str, Any]) -> None:
         self.out = out

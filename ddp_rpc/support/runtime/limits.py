@@ -30,7 +30,7 @@ def require_memory(needed: float, what: str, fix: str) -> None:
     if needed > usable_memory():
         raise UsageError(
             f"{what} needs at least {needed / 1e9:,.1f} GB of memory, "
-            f"and there are {usable_memory() / 1e9:,.1f}. {fix}"
+            f"but the limit here is {usable_memory() / 1e9:,.1f} GB. {fix}"
         )
 
 

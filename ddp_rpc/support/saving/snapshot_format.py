@@ -1,4 +1,4 @@
-"""What snapshot.pt holds, and how a file that is not one is told."""
+"""What snapshot.pt holds, and how to recognise a file that is not a snapshot."""
 
 import io
 import json
@@ -49,8 +49,8 @@ def packed(history: list[dict[str, Any]], blocks: list[str]) -> dict[str, Any]:
 
     `blocks` is the caller's, and keeps what earlier calls have packed.
 
-    torch.save visits every number, so each epoch's save would take longer than the last. Text it
-    copies.
+    torch.save pickles each number separately, so a growing history would slow every save. Older
+    rows are therefore stored as JSON text, which it only has to copy.
     """
     while len(history) - (done := len(blocks) * ROWS_A_BLOCK) > ROWS_A_BLOCK:
         blocks.append(json.dumps(history[done : done + ROWS_A_BLOCK]))

@@ -12,4 +12,4 @@ from .shuffle import require_a_full_batch, shuffled_batches
 from .summary import listed, say_classes
 from .task_data import Data, add_up, check_losses
 
-__getattr__ = old_names.of_module("data")
+__getattr__ = old_names.of_module("data")  # Keeps the names of an earlier release importable.

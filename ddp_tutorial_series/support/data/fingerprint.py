@@ -92,12 +92,12 @@ def summary(leaf: np.ndarray | str) -> Any:
     """
     if isinstance(leaf, str):
         return zlib.crc32(leaf.encode())
-    # JPEG decoders round.
+    # Integers are compared exactly, except uint8 images, which JPEG decoders round differently.
     if leaf.dtype.kind in "biu" and not (leaf.dtype == np.uint8 and leaf.ndim > 1):
         return zlib.crc32(leaf.astype("<i8").tobytes())
     numbers = np.nan_to_num(leaf.real.astype(np.float64).ravel(), nan=0, posinf=0, neginf=0)
     if len(numbers) < LARGE:
-        numbers = np.arcsinh(numbers)  # Or a column of large numbers would drown the others.
+        numbers = np.arcsinh(numbers)  # Otherwise a column of large numbers would drown the others.
     direction = np.random.RandomState(0).uniform(-0.5, 0.5, len(numbers))
     projection = (numbers * (direction + np.copysign(0.5, direction))).sum()
     return [float(projection), float(np.sqrt(np.square(numbers).sum())), len(numbers)]

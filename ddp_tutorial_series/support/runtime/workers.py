@@ -33,7 +33,7 @@ def in_workers(
         num_workers=workers,
         pin_memory=pin_memory,
         worker_init_fn=functools.partial(prepare_worker, handled),
-        generator=torch.Generator(),  # Or the loader would draw from the stream that dropout uses.
+        generator=torch.Generator(),  # So that it does not draw from the one that dropout uses.
     )
     others = set(multiprocessing.active_children())
     with stop_signals_blocked():

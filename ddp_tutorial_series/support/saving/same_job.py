@@ -17,7 +17,7 @@ def compare(
     fingerprints: dict[str, Any],
     like: dict[str, Any] | None,
 ) -> list[str]:
-    """Refuse another job's snapshot, in words that follow its path.
+    """Refuse another job's snapshot. The caller puts the file's path before the error's text.
 
     Returns the changes that are allowed.
     """
@@ -53,7 +53,8 @@ def accept_changed_data(how: str, out: RunDirectory) -> list[str]:
         fix = fix if hasattr(out.args, "allow_changed_data") else "Put"
         raise UsageError(f"is from other data ({how}). {fix} the old data back, {ANOTHER_OUT}")
     notes = [
-        f"the training data has changed ({how}). In a seeded split, samples may have changed sides."
+        f"the training data has changed ({how}). With a random split, samples may have moved "
+        "between the training and held-out sets."
     ]
     if not (before := earlier_facts(out.args)):
         return [

@@ -63,7 +63,7 @@ def export_model(weights: dict[str, Any], source: Source, out: RunDirectory, ste
                 source,
                 index | {"metadata": {"total_size": sum(sizes.values()), "step": step}},
             )
-        # Checksums may take longer than that.
+        # Checksumming the files may outlast the timeout, which once_per_node allows.
         once_per_node(lambda: put_in_place(temporary, out), timeout)
     except OSError as error:
         raise cannot_write(model, error) from error

@@ -60,19 +60,19 @@ def shape_of(config: dict[str, Any], where: object) -> dict[str, Any]:
 
     def refuse(key: str, value: Any, wanted: Any) -> UsageError:
         return UsageError(
-            f"{where} has {key} {json.dumps(value)[:80]}, and llama.py computes only {wanted}."
+            f"{where} has {key} {json.dumps(value)[:80]}, but llama.py supports only {wanted}."
         )
 
     def number(key: str, value: Any, kind: Any = int) -> Any:
         if not isinstance(value, kind) or not 0 < value < 2**40:
-            raise refuse(key, value, "with a number above 0 there")
+            raise refuse(key, value, "a number above 0")
         return value
 
     if config.get("model_type") != "llama":
         raise refuse("model_type", config.get("model_type"), '"llama"')
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(rope, dict):
-        raise refuse("rope_scaling", rope, "with an object there")
+        raise refuse("rope_scaling", rope, "an object")
     for key, wanted in REQUIRED.items():
         if (value := (config | rope).get(key)) not in (None, wanted):
             raise refuse(key, value, json.dumps(wanted))

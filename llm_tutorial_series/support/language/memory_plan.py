@@ -143,7 +143,7 @@ def fit_in_memory(
         )
         fix = (
             "Raise --accumulate, give --checkpoint_activations, or use more nodes. --plan shows "
-            "what takes it."
+            "what uses the memory."
         )
         require_memory(
             0.8 * least * int(os.environ["LOCAL_WORLD_SIZE"]), "this node's part of the job", fix

@@ -26,7 +26,7 @@ class Batch(NamedTuple):
     # This rank's inputs and targets, in --accumulate parts.
     pieces: list[tuple[torch.Tensor, torch.Tensor]]
     tokens: int  # The targets that count, on all ranks together.
-    shares: int
+    shares: int  # The data-parallel size, under the name that it was released with.
     device: torch.device
 
     @property

@@ -83,7 +83,7 @@ def records(file: Corpus, keys: tuple[str, ...]) -> Iterator[list[str]]:
             "".join(texts := [record[key] for key in keys]).encode()
         except UnicodeError as error:
             raise UsageError(
-                f"{file.path}, line {number}: it has half of a \\u pair. Remove that."
+                f"{file.path}, line {number}: it has an unpaired Unicode surrogate. Remove it."
             ) from error
         yield texts
 
@@ -100,9 +100,9 @@ def encoded(file: Corpus, kind: str, tokenizer: Bytes) -> Iterator[tuple[list[in
         return
     found = records(file, KINDS[kind])
     start = tokenizer.encode([""], as_start=True)[0]
-    lead: list[int] = []  # The stream begins with the first document's.
+    lead: list[int] = []  # Start tokens. The first document's were yielded above.
     while some := list(itertools.islice(found, RECORDS_AT_ONCE)):
-        # Apart from its completion, as a prompt will be when the model is used.
+        # Tokenise each prompt separately from its completion, as it will be at inference.
         prompts = (
             tokenizer.encode_prompts([texts[0] for texts in some]) if kind == "examples" else None
         )

@@ -46,7 +46,7 @@ def exit_now(status: int) -> NoReturn:
     if in_notebook():
         sys.exit(status)
     if hasattr(signal, "SIGCHLD"):
-        # Or PyTorch reports the end of its loader workers as a crash.
+        # Otherwise PyTorch reports the end of its loader workers as a crash.
         restore_default(signal.SIGCHLD)
     for child in multiprocessing.active_children():
         child.kill()

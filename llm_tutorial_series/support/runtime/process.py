@@ -56,9 +56,9 @@ def exit_with_parent() -> None:
 
 
 def torchruns_store_answers() -> bool:
-    """torchrun does not tell its workers its process id.
+    """False if torchrun's store refuses a connection, which means that torchrun has died.
 
-    But it has a store up before it starts any.
+    torchrun does not tell its workers its process id, but it starts its store before them.
     """
     if (
         os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
@@ -106,16 +106,15 @@ def tune_process_for_cpu(device: torch.device) -> None:
 
 
 def set_thread_count(processes: int) -> None:
-    # Or each of the node's processes starts a thread for each core.
+    # Otherwise each of the node's processes starts a thread for each core.
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // processes))
 
 
 def set_batch_scheduler() -> None:
-    """By default, Linux lets a network thread that wakes take the core from the thread that it
-    needs next.
+    """Use SCHED_BATCH, so that a network thread that wakes does not pre-empt a computing one.
 
-    With every core computing, that makes an all-reduce several times slower. New threads inherit
+    With every core busy, pre-emption makes an all-reduce several times slower. New threads inherit
     the class.
     """
     if hasattr(os, "SCHED_BATCH") and os.sched_getscheduler(0) == os.SCHED_OTHER:
@@ -129,7 +128,7 @@ def set_allocator_to_keep_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)  # The most that glibc allows.
         libc.mallopt(M_TRIM_THRESHOLD, 256 << 20)
-        # Or each thread that starts later, as RPC's do, keeps a heap of its own.
+        # Otherwise each thread that starts later, as RPC's do, keeps a heap of its own.
         libc.mallopt(M_ARENA_MAX, 1)
 
 

@@ -19,7 +19,7 @@ def torch_state() -> bytes:
 
 def numpy_state() -> Any:
     bits = np.random.mtrand.get_bit_generator()
-    # Its 625 words, read in place: asking costs as much as 10 samples.
+    # Read the generator's 625 words in place: bits.state is as slow as fetching 10 samples.
     if isinstance(bits, np.random.MT19937):
         return ctypes.string_at(bits.ctypes.state_address, 625 * 4)
     return bits.state

@@ -31,7 +31,7 @@ def look_for_accelerator() -> tuple[str | None, str | None]:
         ]
         # From the driver's own list, which works even if CUDA does not.
         listed = torch.cuda.device_count()
-    # XPU wheels say that.
+    # An XPU build warns "device count is zero" on a machine without one, which is not a fault.
     if reasons := [reason for reason in said if "device count is zero" not in reason]:
         return (
             None,

@@ -22,7 +22,7 @@ Peer = dict[str, Any]
 def restart_safe_store(timeout: timedelta, device_type: str | None) -> tuple[dist.Store, int, int]:
     """The store, rank and world size for init_process_group.
 
-    `device_type` is what its collectives will get.
+    `device_type` is where this rank computes. Ranks must agree on it, unless they give None.
 
     After a restart, torchrun's store still holds the dead workers' addresses. So the ranks move to
     keys under a new token, which rank 0 sends in answer to a nonce that no earlier attempt can have

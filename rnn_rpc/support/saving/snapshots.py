@@ -36,7 +36,7 @@ class Snapshots:
         self.data = str(out.facts.get("data", ""))
         self.timeout = out.args.timeout
         self._tried = False
-        self.last_saved: tuple | None = None  # Or loaded.
+        self.last_saved: tuple | None = None  # Otherwise loaded.
         self.none_saved = True  # By this launch.
         self._blocks: list[str] = []
         # From the loaded snapshot to the next, if the script does not save it.
