@@ -96,6 +96,7 @@ def test_a_signal_outside_training(lesson, place, name, unbroken, launch, tmp_pa
 
 
 @pytest.mark.parametrize("lesson", [LESSON_3.name, LESSON_4.name, LESSON_5.name])
+@pytest.mark.ci_cases("multigpu_torchrun.py", "multinode.py")
 def test_an_error_in_evaluation_costs_no_training(lesson, unbroken, launch, tmp_path):
     words = [own_task(tmp_path) / lesson, 2, "--out", "out"]
     assert "a late bug" in launch.torchrun(2, *words, patch={"code": LATE_BUG}).fails().output
@@ -109,6 +110,7 @@ def test_an_error_in_evaluation_costs_no_training(lesson, unbroken, launch, tmp_
 
 
 @pytest.mark.parametrize("script", [ALL_TO_ALL, LOCAL_SGD, LESSON_2], ids=lambda path: path.name)
+@pytest.mark.ci_cases("all_to_all.py", "local_sgd.py")
 def test_an_error_on_another_rank_does_not_cut_a_save_short(
     script, small, small_table, launch, tmp_path
 ):

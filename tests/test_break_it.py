@@ -47,6 +47,7 @@ def test_a_huge_rate_ends_the_job_before_it_saves(small, launch, tmp_path):
     assert not list(tmp_path.rglob("*.pt"))
 
 
+@pytest.mark.exhaustive
 def test_totals_that_are_not_added_up(small, launch, tmp_path):
     script = broken(LESSON_2, "totals = add_up(shards)", "", tmp_path)
     launch.python(script, 1, "--data", small, "--out", "out", cold=True).succeeds()

@@ -1,5 +1,7 @@
 """check_gpu.sh fails when it should. `.ci/run --all` runs all of it on the simulated device."""
 
+import pytest
+
 from harness.jobs import ROOT
 
 IGNORE_SNAPSHOTS = "import os.path; os.path.lexists = lambda path: False"
@@ -10,6 +12,7 @@ def test_without_an_accelerator_it_fails_and_says_so(launch, tmp_path):
     assert not (tmp_path / "runs").exists()
 
 
+@pytest.mark.exhaustive
 def test_ignored_snapshots_fail_it_and_one_device_is_enough(launch, tmp_path):
     words = ["--only", "launcher_example/example.py", "resume", "frozen_rank"]
     probes = {"simulated": {"devices": 1}, "patch": {"code": IGNORE_SNAPSHOTS}, "forked": {}}

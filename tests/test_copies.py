@@ -87,6 +87,7 @@ assert sys.modules["tqdm"] is sys.modules["pytest"] is None
 
 
 @pytest.mark.parametrize("folder", FOLDERS)
+@pytest.mark.exhaustive
 def test_alone_with_only_torch_torchvision_and_numpy(
     folder, small, small_text, small_table, launch, tmp_path
 ):

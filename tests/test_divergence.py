@@ -44,6 +44,7 @@ def follow_the_advice(job, directory):
     ],
     ids=lambda path: f"{path.parent.name}/{path.name}",
 )
+@pytest.mark.ci_cases("ddp_rpc/all_to_all.py", "rnn_rpc/main.py")
 def test_a_resume_at_a_huge_rate(script, small, small_text, small_table, launch, tmp_path):
     table = [small_table, "--table_rows", 2048]
     data = {RNN: [small_text, "--hidden_size", 16], HYBRID: table, ALL_TO_ALL: table}
@@ -111,6 +112,7 @@ def test_a_fresh_run_that_explodes_at_once(small, launch):
 
 
 @pytest.mark.parametrize("eval_every", [3, 100], ids=["evaluated", "stopped before any evaluation"])
+@pytest.mark.ci_cases("evaluated")
 def test_the_language_model_series(eval_every, llama_job, launch, tmp_path):
     words = [
         2,

@@ -18,6 +18,7 @@ def one_step(tmp_path_factory):
 @pytest.mark.parametrize(
     "words", [[LESSON_1, 50, 10], [LESSON_2, 50, 10, "--batch_size", 32]], ids=["1", "2"]
 )
+@pytest.mark.ci_cases("1")
 def test_lessons_under_python(words, one_step, launch, tmp_path):
     launch.python(*words, *one_step).succeeds()
     assert len(metrics(out := tmp_path / "runs" / words[0].stem)) == 50 and weights(out)

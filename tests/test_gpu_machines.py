@@ -82,6 +82,7 @@ glob.glob = lambda name, **k: ["/dev/nvidia0"] if "/dev/nvidia" in name else rea
 
 
 @pytest.mark.parametrize("name", UNUSABLE)
+@pytest.mark.ci_cases("old driver")
 def test_a_gpu_that_cannot_be_used_is_named(name, small, launch):
     patch, cause = {"code": UNUSABLE[name][0]}, UNUSABLE[name][1]
     job = launch.torchrun(2, LESSON_3, 1, "--data", small, patch=patch).succeeds()
@@ -97,6 +98,7 @@ def test_a_gpu_that_cannot_be_used_is_named(name, small, launch):
     "devices",
     [1, pytest.param(2, marks=pytest.mark.slow), pytest.param(16, marks=pytest.mark.slow)],
 )
+@pytest.mark.exhaustive
 def test_the_readmes_first_command_fits_the_machine(devices, launch, tmp_path):
     first = shlex.split(
         re.search(r"(?m)^(bash .*)", (ROOT / "README.md").read_text())[1], comments=True
@@ -182,6 +184,7 @@ def starting_with(method):
         pytest.param("spawn", "SIGUSR1", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.ci_cases("fork-SIGTERM")
 def test_a_signal_to_every_process_while_loader_workers_start(method, name, launch, tmp_path):
     words = [
         1000,
@@ -200,6 +203,7 @@ def test_a_signal_to_every_process_while_loader_workers_start(method, name, laun
     assert f"Stopped by {name} and saved at step {step}." in job.stdout and step > 12
 
 
+@pytest.mark.exhaustive
 def test_a_fork_servers_workers_end_with_a_killed_rank(launch, tmp_path):
     words = ["--data", write_folders(tmp_path / "data", 20), "--workers", 1, "--batch_size", 4]
     job = launch.python(

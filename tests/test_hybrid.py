@@ -31,6 +31,7 @@ def words(small_table):
 
 
 @pytest.mark.parametrize(("trainers", "servers"), [(1, 1), (1, 2), (2, 1), (2, 2), (3, 1)])
+@pytest.mark.ci_cases("2-2", "3-1")
 def test_it_equals_one_process(trainers, servers, words, launch, tmp_path):
     words = [
         *words,

@@ -65,6 +65,7 @@ def test_the_wheel_adds_one_top_level_name(wheel):
 
 
 @pytest.mark.parametrize("kind", ["wheel", "git", "editable"])
+@pytest.mark.ci_cases("wheel", "editable")
 def test_list_copy_and_run(kind, clone, wheel, small, small_text, small_table, launch, tmp_path):
     source = {
         "wheel": [wheel],

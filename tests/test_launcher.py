@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from harness.jobs import LAUNCHER, LESSON_4, all_succeed, free_port
+from harness.jobs import LAUNCHER, LESSON_4, all_succeed, free_port, listening_addresses
 
 QUICK = ["--megabytes", 1]
 
@@ -19,6 +19,14 @@ def test_cpu_layouts_share_out_the_cores(processes, launch):
         os.sched_getaffinity(0)
     )
     assert min(report["all_reduce"].values()) > 0
+
+
+def test_one_machine_stays_on_loopback(launch, tmp_path):
+    job = launch.torchrun(2, LAUNCHER, *QUICK, fault={"do": ["pause"], "rank": 1, "step": 2})
+    job.wait_for("fault")
+    assert listening_addresses(set(job.pids()) - {job.pid}) == {"127.0.0.1"}
+    (tmp_path / "go").touch()
+    job.succeeds()
 
 
 def test_the_older_launcher(launch):
@@ -39,6 +47,7 @@ def test_two_hosts(hosts, launch):
 
 
 @pytest.mark.parametrize("script", [LAUNCHER, LESSON_4], ids=lambda path: path.stem)
+@pytest.mark.ci_cases("example")
 def test_a_host_name_that_resolves_to_loopback(script, hosts, launch):
     patch = {"code": "import socket; socket.gethostname = lambda: 'localhost'"}
     each = [{}, {"env": {"GLOO_SOCKET_IFNAME": None}, "patch": patch}]

@@ -103,6 +103,7 @@ def test_predict_names_each_image_and_draws_them(default_run, launch, tmp_path):
 @pytest.mark.parametrize(
     "lesson", [LESSON_2, LESSON_3, LESSON_4, LESSON_5], ids=lambda path: path.stem
 )
+@pytest.mark.ci_cases("multigpu-3", "multigpu_torchrun-3", "multinode-3", "multinode_tuned-3")
 def test_any_number_of_processes_equals_one(
     lesson, processes, one_process, small, launch, tmp_path
 ):

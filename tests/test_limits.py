@@ -48,6 +48,7 @@ def test_the_longest_timeout_is_not_the_shortest(script, small, small_table, lau
     assert len(metrics(tmp_path / "out")) == 1
 
 
+@pytest.mark.exhaustive
 def test_gzip_is_not_unzipped_without_a_bound(launch, tmp_path):
     zeros = gzip.compress(b"0" * 10_000_000) * 784
     header = gzip.compress(struct.pack(">4I", 0x803, 10_000_000, 28, 28))

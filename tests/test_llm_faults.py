@@ -157,6 +157,7 @@ def test_a_loss_that_is_not_finite_is_never_saved(words, launch, tmp_path):
 
 @pytest.mark.parametrize(("script", "rank"), [(FSDP, 1), (PIPELINE, 0), (PIPELINE, 1)])
 @pytest.mark.parametrize("blow", ["SIGKILL", "SIGSTOP"])
+@pytest.mark.ci_cases("SIGKILL-script0-1", "SIGKILL-script2-1", "SIGSTOP-script1-0")
 def test_a_dead_or_frozen_rank_on_another_node(script, rank, blow, words, launch):
     jobs = launch.nodes(
         [1, 1], script, *words, "--timeout", 10, fault={"do": [blow], "rank": rank, "step": 1}
@@ -168,6 +169,7 @@ def test_a_dead_or_frozen_rank_on_another_node(script, rank, blow, words, launch
     )
 
 
+@pytest.mark.exhaustive
 def test_two_hosts_need_a_shared_directory(hosts, unbroken, words, launch, tmp_path):
     for job in launch.nodes([1, 1], FSDP, *words, hosts=hosts):
         job.refuses("do not see the same directory", "share")

@@ -68,6 +68,7 @@ def half_way(run, out):
         *((name, False) for name in UNTIED),
     ],
 )
+@pytest.mark.ci_cases("hybrid-True", "saving memory-True", "three stages-False", "fsdp x tp-False")
 def test_it_equals_one_process(layout, tied, finished):
     (reference, norms), (out, our_norms) = (
         finished("one process", tied, *SGD),
@@ -80,6 +81,7 @@ def test_it_equals_one_process(layout, tied, finished):
 
 
 @pytest.mark.parametrize("layout", ["one process", "fsdp 3", "fsdp x tp", "pp x fsdp", "all three"])
+@pytest.mark.ci_cases("fsdp 3", "pp x fsdp")
 def test_a_resume_in_the_same_layout_gives_the_same_bits(
     layout, finished, llama_job, launch, tmp_path
 ):
@@ -103,6 +105,7 @@ def test_a_resume_in_the_same_layout_gives_the_same_bits(
     ],
     ids=str,
 )
+@pytest.mark.ci_cases("True-['fsdp 4', 'fsdp 2', 'fsdp 3', 'one process']")
 def test_a_job_moves_from_layout_to_layout(tied, layouts, finished, llama_job, launch, tmp_path):
     after_one_step = {"do": ["SIGTERM"], "rank": "all", "step": 1, "times": 9}
     for layout in layouts[:-1]:
@@ -123,6 +126,7 @@ def test_each_layout_resumes_in_each_other(before, after, finished, llama_job, l
     assert_same_model(tmp_path / "out", finished("one process", True)[0], 1e-4)
 
 
+@pytest.mark.exhaustive
 def test_new_weights_and_plain_text_are_the_same_in_every_layout(small_text, launch, tmp_path):
     words = ["--data", small_text, "--steps", 3, "--seq_len", 16, *SGD, "--out"]
     for layout in ("one process", "hybrid", "pp x tp"):
@@ -131,6 +135,7 @@ def test_new_weights_and_plain_text_are_the_same_in_every_layout(small_text, lau
 
 
 @pytest.mark.parametrize("layout", ["one process", "fsdp 2", "pp x tp"])
+@pytest.mark.ci_cases("one process", "fsdp 2")
 def test_bfloat16_is_near_float32(layout, finished):
     out, reference = (
         finished(layout, True, *SGD, "--precision", "bf16")[0],

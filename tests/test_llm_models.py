@@ -191,6 +191,7 @@ torch.nn.Module.compile = functools.partialmethod(torch.nn.Module.compile, backe
         pytest.param(2, [TENSOR], "", id="tp", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.ci_cases("tp, traced")
 def test_compiled_layers_give_the_same_model(ranks, command, code, llama_job, launch, tmp_path):
     words = [*llama_job(), "--optimizer", "sgd", "--lr", 0.5, "--out"]
     launch.python(ALONE, *words, "plain").succeeds()
@@ -201,6 +202,7 @@ def test_compiled_layers_give_the_same_model(ranks, command, code, llama_job, la
 
 
 @pytest.mark.download
+@pytest.mark.exhaustive
 def test_smollm2_in_and_out(small_text, launch, tmp_path):
     assert_same_logits(SMOL, 1e-3, launch, tmp_path)
     words = [

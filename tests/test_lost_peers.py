@@ -85,6 +85,7 @@ Points.__getitem__ = fetch
 
 
 @pytest.mark.parametrize("launcher", ["python", "spawn", "torchrun"])
+@pytest.mark.ci_cases("torchrun")
 def test_a_launcher_that_is_killed_while_its_workers_import(launcher, launch):
     words = {
         "python": [RNN, "--epochs", 1000],

@@ -5,6 +5,8 @@ import struct
 
 import pytest
 
+from ddp_tutorial_series.support.runtime import UsageError
+from ddp_tutorial_series.support.vision.idx import load_idx
 from harness.images import write_folders, write_idx
 from harness.jobs import HOSTED, LESSON_1, LESSON_2, LESSON_3, LESSON_4, RNN, SERIES
 
@@ -49,10 +51,12 @@ def test_bad_arguments(words, cause, launch):
         ),
     ],
 )
-def test_bad_idx_files(spoil, cause, launch, tmp_path):
-    path = write_idx(tmp_path / "data", 64, 8) / IMAGES
+def test_bad_idx_files(spoil, cause, tmp_path):
+    path = write_idx(tmp_path, 64, 8) / IMAGES
     path.write_bytes(spoil(path.read_bytes()))
-    launch.python(LESSON_1, "--data", "data").refuses(IMAGES, cause)
+    with pytest.raises(UsageError) as caught:
+        load_idx(tmp_path)
+    assert IMAGES in str(caught.value) and cause in str(caught.value)
 
 
 def test_an_image_that_only_a_loader_worker_finds_unreadable(launch, tmp_path):

@@ -41,6 +41,9 @@ def unbroken(launch_once, words):
     [(["SIGTERM"], 1, 7), (["SIGINT"], "all", 24), (["SIGUSR1", "SIGUSR1"], 2, 31)],
     ids=["one worker", "all, at an epoch's last step", "twice"],
 )
+@pytest.mark.ci_cases(
+    "one worker-multinode", "all, at an epoch's last step-multinode_tuned", "twice-multinode"
+)
 def test_a_signal_loses_no_step(lesson, signals, rank, step, unbroken, words, launch, tmp_path):
     job = launch.torchrun(
         3, lesson, *words, fault={"do": signals, "rank": rank, "step": step}

@@ -49,6 +49,7 @@ def test_alone_three_ranks_equal_one(launch, tmp_path):
     ],
     ids=["killed", "killed in a save", "signalled"],
 )
+@pytest.mark.ci_cases("killed in a save", "signalled")
 def test_it_resumes_to_the_same_bits(fault, step, unbroken, launch, tmp_path):
     job = launch.torchrun(3, ONE_FILE, *WORDS, "--out", "out", fault=fault).fails()
     assert snapshot(tmp_path / "out")["STEP"] == step
@@ -128,6 +129,7 @@ def rate(out):
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.ci_cases("fork")
 def test_real_images_and_workers_through_a_signal_to_every_process(method, small, launch, tmp_path):
     setup = (
         f"DATA, NORM = {str(small)!r}, "
@@ -195,6 +197,7 @@ def test_a_loop_that_clears_its_gradients_last_resumes_to_the_same_bits(unbroken
 @pytest.mark.parametrize(
     "scheduler", [COSINE, ONE_CYCLE, LINEAR], ids=["cosine", "one cycle", "linear"]
 )
+@pytest.mark.ci_cases("cosine")
 def test_more_epochs_stretch_the_schedule_and_say_so(scheduler, launch, tmp_path):
     script, stop = pasted(tmp_path, scheduler=scheduler), {"do": ["SIGTERM"], "step": 10}
     launch.torchrun(1, script, 2, "--out", "out").succeeds()

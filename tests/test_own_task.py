@@ -117,6 +117,7 @@ def stopped_and_resumed(run, changes, tmp_path):
 
 
 @pytest.mark.parametrize("job", JOBS)
+@pytest.mark.ci_cases("nested batches", "weights and augmentation")
 def test_it_equals_one_process_and_resumes_exactly(job, run, tmp_path):
     run(JOBS[job], 2, "--batch_size", 24, "--out", "one", lesson=LESSON_1).succeeds()
     stopped_and_resumed(run, JOBS[job], tmp_path)

@@ -20,6 +20,7 @@ torch.nn.BatchNorm2d.train = lambda self, mode=True: torch.nn.Module.train(self,
 
 
 @pytest.mark.parametrize("name", READY)
+@pytest.mark.ci_cases("regression")
 def test_all_five_lessons_agree_and_it_predicts(name, launch, tmp_path):
     folder, words = ready_task(name, tmp_path)
     words, options = (
@@ -53,6 +54,7 @@ def test_all_five_lessons_agree_and_it_predicts(name, launch, tmp_path):
 
 
 @pytest.mark.parametrize("name", READY)
+@pytest.mark.ci_cases("text")
 def test_a_kill_and_a_signal_change_no_bit(name, launch, tmp_path):
     folder, words = ready_task(name, tmp_path)
     words = [2, *words, "--batch_size", 8, "--workers", 0]
@@ -79,6 +81,7 @@ def test_a_kill_and_a_signal_change_no_bit(name, launch, tmp_path):
 
 
 @pytest.mark.parametrize("file", ["weights.pt", "weights.safetensors"])
+@pytest.mark.ci_cases("weights.safetensors")
 def test_finetune_starts_from_a_file_keeps_its_stem_and_has_two_rates(file, launch, tmp_path):
     folder, words = ready_task("finetune", tmp_path)
     given = torchvision.models.resnet18().state_dict()

@@ -97,7 +97,7 @@ def test_an_old_script_trains_and_resumes_as_it_did(name, old_scripts, launch, t
 
 
 @both_releases
-@pytest.mark.ci_cases("release 2")
+@pytest.mark.exhaustive
 def test_the_other_old_scripts(old_scripts, small, launch, tmp_path):
     for lesson in (LESSON_1, LESSON_2):
         launch.python(old_scripts(lesson), 1, "--data", small, "--out", "old").succeeds()

@@ -57,6 +57,14 @@ def at_a_call(rank, *do):
 @scripts()
 @pytest.mark.parametrize("role", [SERVER, TRAINER], ids=["server", "trainer"])
 @pytest.mark.parametrize("action", ["SIGKILL", "raise", "SIGSTOP"])
+@pytest.mark.ci_cases(
+    "SIGKILL-server-rnn_rpc/main.py",
+    "SIGSTOP-trainer-rnn_rpc/main.py",
+    "raise-trainer-ddp_rpc/main.py",
+    "SIGSTOP-server-ddp_rpc/main.py",
+    "SIGKILL-trainer-parameter_server/rpc_parameter_server.py",
+    "SIGSTOP-server-parameter_server/batch_update_server.py",
+)
 def test_survivors_fail_with_no_launcher_to_end_them(script, role, action, words, launch):
     """Each process is alone on its node, or started by hand, so it must notice for itself."""
     words, fault = (
@@ -95,6 +103,7 @@ def test_killing_plain_python_ends_its_workers(script, words, launch):
 
 
 @scripts(RNN, HYBRID, HOSTED, BATCH_UPDATE)
+@pytest.mark.ci_cases("ddp_rpc/main.py")
 def test_a_lone_trainer_that_loops_for_ever(script, words, launch):
     code = """
 import time, torch.distributed.autograd
@@ -115,6 +124,9 @@ def cpu_seconds(pids):
 
 
 @scripts()
+@pytest.mark.ci_cases(
+    "rnn_rpc/main.py", "ddp_rpc/main.py", "parameter_server/batch_update_server.py"
+)
 def test_plain_python_stays_on_loopback_and_idles_quietly(script, words, launch, tmp_path):
     job = launch.python(script, *words, **at_a_call(SERVER[script], "pause"))
     job.wait_for("fault")
@@ -127,6 +139,7 @@ def test_plain_python_stays_on_loopback_and_idles_quietly(script, words, launch,
 
 
 @scripts(RNN, BATCH_UPDATE)
+@pytest.mark.ci_cases("parameter_server/batch_update_server.py")
 def test_an_epoch_may_outlast_the_timeout(script, words, launch, tmp_path):
     words = [*words, "--epochs", 1, "--timeout", 3]
     launch.torchrun(
@@ -146,6 +159,7 @@ def test_torchrun_restarts_it(script, words, launch, tmp_path):
 
 
 @scripts(RNN, HYBRID)
+@pytest.mark.ci_cases("ddp_rpc/main.py")
 def test_two_hosts_equal_one(script, words, hosts, launch, tmp_path):
     launch.torchrun(PROCESSES[script], script, *words).succeeds()
     all_succeed(launch.nodes([PROCESSES[script] - 1, 1], script, *words, hosts=hosts))
@@ -219,6 +233,7 @@ for words in [[script, "--help"] for script in scripts] + [scripts[:1]]:
 @pytest.mark.parametrize(
     "group", [[RNN], [HYBRID], [HOSTED, BATCH_UPDATE, SPARSE]], ids=lambda g: g[0].parent.name
 )
+@pytest.mark.ci_cases("parameter_server")
 def test_without_rpc_help_works_and_a_run_explains(group, launch):
     job = launch.python("-c", WITHOUT_RPC, group[0].parent, *group, cold=True).refuses("has no RPC")
     assert job.stdout.count("usage:") == len(group)

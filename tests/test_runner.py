@@ -27,6 +27,7 @@ def test_every_script_is_run():
     assert {ROOT / example.folder / example.script for example in EXAMPLES} == scripts
 
 
+@pytest.mark.exhaustive
 def test_a_named_folder_runs_in_a_fresh_directory(launch, tmp_path):
     job = launch.command(ROOT / RUNNER, "launcher_example/").succeeds()
     assert "4 of 4 checks" in job.stdout and job.stdout.endswith("1 passed, 0 failed\n")
@@ -50,6 +51,7 @@ def test_an_unknown_name_runs_nothing(name, launch, tmp_path):
     ],
     ids=["crashes", "exits 0 without running", "learns nothing", "hangs", "warns"],
 )
+@pytest.mark.ci_cases("exits 0 without running", "learns nothing", "hangs")
 def test_a_broken_example_fails(script, result, launch, tmp_path):
     project = tmp_path / "my project"
     shutil.copytree(ROOT / "tools", project / "tools")

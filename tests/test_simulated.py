@@ -176,6 +176,7 @@ def test_lessons_1_and_2_match_the_cpu(small, launch, tmp_path):
     ],
     ids=["fsdp", "hybrid", "tensor", "pipeline"],
 )
+@pytest.mark.ci_cases("fsdp", "pipeline")
 def test_a_llama_moves_between_the_cpu_and_devices(
     nodes, script, flags, llama_job, launch, tmp_path
 ):
@@ -212,6 +213,7 @@ def test_one_file_matches_the_cpu(launch, tmp_path):
 
 
 @pytest.mark.parametrize("name", READY)
+@pytest.mark.ci_cases("text")
 def test_the_ready_tasks_match_the_cpu(name, launch, tmp_path):
     folder, words = ready_task(name, tmp_path)
     words = [2, folder / jobs.LESSON_5.name, 1, *words, *PLAIN, "--workers", 0]
@@ -356,6 +358,7 @@ MISTAKES = {
 
 
 @pytest.mark.parametrize("name", MISTAKES)
+@pytest.mark.exhaustive
 def test_mistakes_are_caught(name, fill, launch, tmp_path):
     original, edits, symptom = MISTAKES[name]
     script, source = (
@@ -388,6 +391,7 @@ def without_device_id(original, tmp_path):
 
 
 @pytest.mark.parametrize("script", BINDERS, ids=lambda path: f"{path.parent.name}/{path.name}")
+@pytest.mark.exhaustive
 def test_a_dropped_device_id_is_caught(script, fill, launch, tmp_path):
     layout, ranks, words = BINDERS[script]
     with pytest.raises(AssertionError) as caught:
@@ -400,6 +404,7 @@ def test_a_dropped_device_id_is_caught(script, fill, launch, tmp_path):
     assert symptom in str(caught.value) + "".join(job.output for job in launch.jobs)
 
 
+@pytest.mark.exhaustive
 def test_a_dropped_device_id_breaks_a_layout_of_several_devices_a_process(launch, tmp_path):
     job = launch.torchrun(
         2, without_device_id(LAUNCHER, tmp_path), simulated={"devices": 4}
@@ -407,6 +412,7 @@ def test_a_dropped_device_id_breaks_a_layout_of_several_devices_a_process(launch
     assert "a tensor on sim:2 entered a group on sim:1" in job.output
 
 
+@pytest.mark.exhaustive
 def test_tf32_is_what_would_break_promise_2(small, launch, tmp_path):
     words = [LESSON_3, 2, "--data", small, *PLAIN, "--batch_size", 24]
     launch.torchrun(1, *words, "--out", "cpu").succeeds()
@@ -417,6 +423,7 @@ def test_tf32_is_what_would_break_promise_2(small, launch, tmp_path):
         assert_close(tmp_path / "sim", tmp_path / "cpu", 1e-4)
 
 
+@pytest.mark.exhaustive
 def test_a_device_tensor_in_rpc_is_caught(fill, launch, tmp_path):
     copy = shutil.copytree(RNN.parent, tmp_path / "copy")
     (copy / "rnn.py").write_text(

@@ -2,6 +2,8 @@
 
 import shutil
 
+import pytest
+
 from harness.jobs import LESSON_4, SERIES, until
 from harness.results import assert_same_run, metrics
 from harness.slurm import one_node_cluster
@@ -34,6 +36,7 @@ def test_a_warned_job_saves_is_requeued_and_finishes(small, launch, tmp_path):
     assert_same_run(folder / words[-1], tmp_path / "unbroken")
 
 
+@pytest.mark.exhaustive
 def test_two_nodes_whose_names_resolve_to_loopback(small, hosts, launch, tmp_path):
     first, second = hosts
     stand_ins = {

@@ -79,6 +79,7 @@ def test_more_trainers_than_handler_threads(launch, tmp_path):
     assert 0 < servers["straggler_wait_ms"]["median"] <= servers["straggler_wait_ms"]["p95"]
 
 
+@pytest.mark.exhaustive
 def test_the_servers_memory_is_flat_over_1000_steps(launch):
     words = ["--trainer", "ddp_sparse_rpc", "--steps", 1000, "--warm_up", 0, "--batch_size", 128]
     job = launch.torchrun(3, SPARSE, *words, patch={"code": WATCH_SERVER}).succeeds()
@@ -99,6 +100,7 @@ def test_device_maps(monkeypatch):
     assert options.device_maps == {"server0": {gpu(0): gpu(1)}, "server1": {gpu(0): gpu(2)}}
 
 
+@pytest.mark.exhaustive
 def test_experiment_scripts_without_a_gpu(launch, tmp_path):
     scripts = SPARSE.parent / "experiment_scripts"
     for name, trainer in (("ddp", "ddp"), ("ddp_cpu_sparse_rpc", "ddp_sparse_rpc")):

@@ -72,6 +72,7 @@ def test_a_loss_that_is_not_finite_stops_the_job_there(lesson, launch, tmp_path)
 
 
 @both_lessons
+@pytest.mark.ci_cases("multinode.py")
 def test_the_best_epoch_and_patience_survive_a_resume(lesson, launch, tmp_path):
     script, out = own_task(tmp_path, PEAK) / lesson, tmp_path / "out"
     words = [script, 9, "--best", "gain:max", "--patience", 2, "--out", out]

@@ -85,6 +85,7 @@ def test_clipping_bounds_each_step(plain, launch, tmp_path):
     assert 0.001 < moved.sqrt() <= 25 * 0.1 * 0.01
 
 
+@pytest.mark.exhaustive
 def test_a_compiled_model_trains_the_same_and_loads_into_the_plain_one(
     baseline, plain, launch, tmp_path
 ):

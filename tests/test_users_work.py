@@ -120,6 +120,7 @@ def test_a_job_outlives_its_output(script, words, launch, tmp_path):
     [pytest.param(FSDP, marks=pytest.mark.quick), LESSON_4, ONE_FILE],
     ids=lambda p: p.name,
 )
+@pytest.mark.ci_cases("fsdp.py")
 def test_ctrl_c_under_tee_saves(script, words, launch, tmp_path):
     """As from a terminal: the signal goes to the pipeline's process group, and ends `tee`."""
     torchrun = [
@@ -181,6 +182,12 @@ def assert_best_is(out, expected, name="best.pt"):
     ],
 )
 @pytest.mark.parametrize("lesson", [LESSON_4, LESSON_5], ids=lambda path: path.stem)
+@pytest.mark.ci_cases(
+    "multinode-without --best",
+    "multinode-in lesson 3",
+    "multinode_tuned-with --patience alone",
+    "multinode_tuned-never with --best",
+)
 def test_a_bad_resume_does_not_replace_the_best_model(
     lesson, first, between, small, launch, tmp_path
 ):

@@ -34,6 +34,7 @@ def words(small, small_table):
 
 
 @pytest.mark.parametrize("ranks", [1, 2, pytest.param(3, marks=pytest.mark.quick)])
+@pytest.mark.ci_cases("3")
 def test_all_to_all_equals_one_process_and_the_servers(ranks, words, launch, tmp_path):
     flags = [*words[ALL_TO_ALL], *PLAIN, "--batch_size", 24 // ranks, "--out"]
     launch.torchrun(ranks, ALL_TO_ALL, *flags, "out", patch=NO_RPC).succeeds()
@@ -68,6 +69,7 @@ def test_a_shard_that_no_batch_touches_and_a_rank_with_nothing_to_score(launch, 
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adagrad"])
+@pytest.mark.ci_cases("adagrad")
 def test_the_two_take_turns_at_one_job(optimizer, words, small_table, launch, tmp_path):
     flags = [*words[ALL_TO_ALL], "--optimizer", optimizer, "--dropout", 0, "--out", "out"]
     for epochs, (ranks, script, batch) in enumerate(
@@ -92,7 +94,8 @@ def test_the_two_take_turns_at_one_job(optimizer, words, small_table, launch, tm
 
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.quick)])
-def test_meeting_at_every_step_is_ddp(ranks, small, launch, tmp_path):
+@pytest.mark.ci_cases("3")
+def test_an_outer_step_at_every_step_is_ddp(ranks, small, launch, tmp_path):
     flags = ["--data", small, *PLAIN, "--batch_size", 24 // ranks, "--out"]
     launch.torchrun(ranks, LESSON_3, 2, *flags, "ddp").succeeds()
     launch.torchrun(
@@ -140,6 +143,7 @@ def test_a_kill_costs_no_bits(script, words, launch, tmp_path):
 
 @both
 @pytest.mark.parametrize(("blow", "cause"), [("SIGKILL", "lost a peer"), ("SIGSTOP", "timed out")])
+@pytest.mark.ci_cases("SIGKILL-lost a peer-local_sgd", "SIGSTOP-timed out-all_to_all")
 def test_a_dead_or_frozen_node(script, blow, cause, words, launch):
     jobs = launch.nodes(
         [1, 1], script, *words[script], "--timeout", 10, fault={"do": [blow], "rank": 1, "step": 2}
@@ -148,6 +152,7 @@ def test_a_dead_or_frozen_node(script, blow, cause, words, launch):
     jobs[0].refuses(cause, seconds=30 if blow == "SIGKILL" else 55)
 
 
+@pytest.mark.exhaustive
 def test_the_runner_skips_what_needs_rpc_and_runs_the_rest(launch):
     job = launch.command(
         ROOT / "run_distributed_examples.sh", "rnn_rpc,ddp_rpc", patch=NO_RPC, forked={}
