@@ -35,6 +35,7 @@ def ddp_setup(device: torch.device, timeout: timedelta) -> None:
     process.exit_with_launcher()
     process.set_backend_environment()
     process.tune_process_for_cpu(device)
+    process.pin_to_own_cores(device)
     # The device comes first: a group that is made before it would put every process on device 0.
     if device.type != "cpu":
         torch.accelerator.set_device_index(device.index)  # The index is the local rank.

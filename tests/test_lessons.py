@@ -153,6 +153,17 @@ def test_copied_alone_two_runs_share_a_host_and_stay_on_loopback(launch, small, 
     assert_close(tmp_path / "out 0", tmp_path / "out 1", 0)
 
 
+@pytest.mark.parametrize(("processes", "pinned"), [(2, True), (3, False)])
+def test_ranks_are_pinned_only_if_each_has_its_own_core(processes, pinned, small, launch):
+    cores = sorted(os.sched_getaffinity(0))[:2]
+    patch = {"code": f"import os; os.sched_setaffinity(0, {cores})"}
+    pause = {"do": ["pause"], "step": 1, "rank": "all", "times": processes}
+    job = launch.torchrun(processes, LESSON_3, "--data", small, patch=patch, fault=pause)
+    pids = job.wait_for(r"fault in process (\d+)", times=processes)
+    found = sorted(sorted(os.sched_getaffinity(int(pid))) for pid in pids)
+    assert found == ([cores[:1], cores[-1:]] if pinned else [cores] * processes)
+
+
 def test_a_terminal_gets_a_bar_and_tensorboard_gets_the_scores(launch, small, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

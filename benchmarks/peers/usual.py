@@ -12,7 +12,7 @@ from common import CLASSES, SHAPE, Epoch, join_group, ordinary_datasets, start, 
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, DistributedSampler
 
-from support.runtime.process import tune_process_for_cpu
+from support.runtime.process import pin_to_own_cores, tune_process_for_cpu
 from support.vision import build_model, build_optimizer, set_learning_rate
 
 
@@ -20,6 +20,7 @@ def main() -> None:
     args, device = start()
     if args.cpu_settings:
         tune_process_for_cpu(device)
+        pin_to_own_cores(device)
     join_group(device)
     train, test = ordinary_datasets(args)
     sampler: DistributedSampler = DistributedSampler(train)

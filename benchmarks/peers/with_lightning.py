@@ -17,7 +17,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
 
 from support.data import load_batches, shuffled_batches
-from support.runtime.process import tune_process_for_cpu
+from support.runtime.process import pin_to_own_cores, tune_process_for_cpu
 from support.vision import build_model, build_optimizer, load_images
 
 
@@ -73,6 +73,7 @@ def main() -> None:
     if args.tuned:
         loader = OurBatches(args, device)
         tune_process_for_cpu(device)
+        pin_to_own_cores(device)
         model = build_model(args, loader.data.shape, loader.data.classes)
     else:
         loader = DataLoader(usual_dataset(args.data), args.batch_size, shuffle=True, drop_last=True)

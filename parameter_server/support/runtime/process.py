@@ -105,6 +105,22 @@ def tune_process_for_cpu(device: torch.device) -> None:
             set_batch_scheduler()
 
 
+def pin_to_own_cores(device: torch.device) -> None:
+    """If the node's ranks compute on all of its cores, keep each rank on its own.
+
+    gloo's threads inherit this, so an all-reduce wakes them on the core that has just become free.
+    It changes the speed alone. Call it after `tune_process_for_cpu`, and before making a group.
+    """
+    if device.type != "cpu" or not hasattr(os, "sched_setaffinity"):
+        return
+    cores = sorted(os.sched_getaffinity(0))
+    threads = torch.get_num_threads()
+    if threads * int(os.environ["LOCAL_WORLD_SIZE"]) == len(cores):
+        first = threads * int(os.environ["LOCAL_RANK"])
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(0, cores[first : first + threads])
+
+
 def set_thread_count(processes: int) -> None:
     # Otherwise each of the node's processes starts a thread for each core.
     if "OMP_NUM_THREADS" not in os.environ:
