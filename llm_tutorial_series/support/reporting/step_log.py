@@ -47,33 +47,33 @@ class StepLog:
         `loss` is a mean, or the sum over that many `samples`.
         """
         feed_watchdog()
-        self.done = self.done + 1
+        self.done += 1
         self.rate = float(optimizer.param_groups[0]["lr"] or 0)
-        self.unread.append(
-            (loss.detach() if isinstance(loss, torch.Tensor) else loss, samples, self.rate)
-        )
-        due = time.perf_counter() - self.since > (SECONDS_BETWEEN_LINES if self.bar is None else 1)
-        # Reading a device's loss would make every step wait for it.
-        if (
-            due
-            or self.done == self.steps
-            or not isinstance(loss, torch.Tensor)
-            or loss.device.type == "cpu"
-        ):
+        # Reading a device's loss would make every step wait for it, so those are read later.
+        on_device = False
+        if isinstance(loss, torch.Tensor):
+            on_device = loss.device.type != "cpu"
+            loss = loss.detach() if on_device else loss.item()
+        self.unread.append((loss, samples, self.rate))
+
+        finished = self.done == self.steps
+        interval = SECONDS_BETWEEN_LINES if self.bar is None else 1
+        report_is_due = finished or time.perf_counter() - self.since > interval
+        if report_is_due or not on_device:
             self.read_losses()
         if self.bar is not None:
             self.bar.update()
-        if self.done == self.steps and self.bar is not None:
-            self.bar.close()
-        if due or self.done == self.steps:
-            self.report(aloud=self.done < self.steps)
+            if finished:
+                self.bar.close()
+        if report_is_due:
+            self.report(aloud=not finished)
 
     @one_line_errors  # A server calls this on an RPC thread, whose errors would go to the trainer.
     def read_losses(self) -> None:
-        for step, (loss, samples, rate) in enumerate(
-            self.unread, self.progress.step - len(self.unread) + 1
-        ):
-            if not math.isfinite(loss := float(loss)):
+        first_step = self.progress.step - len(self.unread) + 1
+        for step, (loss, samples, rate) in enumerate(self.unread, first_step):
+            loss = float(loss)
+            if not math.isfinite(loss):
                 require_finite([loss], {}, Divergence(self.args).advice)
             if self.progress.first_loss is None and not self.progress.history:
                 self.progress.first_loss = loss / samples
