@@ -60,7 +60,7 @@ class Lister:
     def pytest_collection_finish(self, session):
         marks = {i.nodeid: {m.name: m.args for m in i.iter_markers()} for i in session.items}
         with open(sys.argv[1], "w") as file:
-            json.dump(marks, file, default=str)
+            json.dump(marks, file, default=str, skipkeys=True)
 sys.exit(pytest.main(["--collect-only", "-q", "-m", ""], plugins=[Lister()]))
 """
 
