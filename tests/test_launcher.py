@@ -22,7 +22,8 @@ def test_cpu_layouts_share_out_the_cores(processes, launch):
 
 
 def test_one_machine_stays_on_loopback(launch, tmp_path):
-    job = launch.torchrun(2, LAUNCHER, *QUICK, fault={"do": ["pause"], "rank": 1, "step": 2})
+    pause = {"do": ["pause"], "rank": 1, "step": 2}
+    job = launch.torchrun(2, LAUNCHER, *QUICK, fault=pause, cold=True)
     job.wait_for("fault")
     assert listening_addresses(set(job.pids()) - {job.pid}) == {"127.0.0.1"}
     (tmp_path / "go").touch()
