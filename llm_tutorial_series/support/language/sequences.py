@@ -140,8 +140,8 @@ def count_tokens(file: TokenFile, name: object, length: int) -> int:
     for first in range(0, file.examples, 1 << 16):
         spans = file.spans()[first : first + (1 << 16)]
         counts = counted_tokens(spans, length)
-        tokens = tokens + int(counts.sum())
-        empty = empty + int((counts == 0).sum())
+        tokens += int(counts.sum())
+        empty += int((counts == 0).sum())
         cut += int((spans[:, 2] - spans[:, 0] > length + 1).sum())
     if not tokens:
         raise UsageError(
@@ -192,7 +192,7 @@ def load_text(
                 counted_tokens(test.examples(list(range(len(test)))), args.seq_len).sum()
             )
         train.part = train.part[:end]
-        train.tokens = train.tokens - test.tokens
+        train.tokens -= test.tokens
     if not (train.tokens and test.tokens):
         raise UsageError(
             f"no {'held-out' if train.tokens else 'training'} token is left. Raise --seq_len."

@@ -121,13 +121,13 @@ def write_tokens(file: Corpus, tokenizer: Bytes, path: Path) -> TokenFile:
             tokens.write(run := np.array(read + predicted, np.int32).tobytes())
             crc = zlib.crc32(run, crc)
             start = length
-            length = length + len(run) // 4
+            length += len(run) // 4
             if kind == "examples":
                 index.write(
                     span := np.array([start, start + len(read), length], np.int64).tobytes()
                 )
                 crc = zlib.crc32(span, crc)
-                examples = examples + 1
+                examples += 1
     return TokenFile(path, kind, length, examples, f"{crc:08x}")
 
 

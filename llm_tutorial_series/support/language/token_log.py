@@ -30,10 +30,10 @@ class TokenProgress:
     history: list[dict[str, Any]] = field(default_factory=list)  # The lines of metrics.jsonl.
 
     def advance(self, sequences: int, tokens: int, loss_sum: float) -> None:
-        self.step = self.step + 1
-        self.sequences = self.sequences + sequences
-        self.tokens = self.tokens + tokens
-        self.loss_sum = self.loss_sum + loss_sum
+        self.step += 1
+        self.sequences += sequences
+        self.tokens += tokens
+        self.loss_sum += loss_sum
 
     def evaluation_is_due(self, args: Namespace) -> bool:
         return self.tokens > 0 and (self.step % args.eval_every == 0 or self.step >= args.steps)

@@ -96,7 +96,7 @@ class StopVote:
             self.exit(progress)
 
         with self._lock:
-            self._point = self._point + 1
+            self._point += 1
             self._stop_here = stop_here
             if self._is_last_point():
                 stop_here()
