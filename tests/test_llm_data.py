@@ -68,7 +68,7 @@ def test_json_lines_however_they_were_saved(encoding, name, pack, tmp_path):
             '{"text": "a"}\n{"text": "a", "completion": "b"}',
             "line 2: the first line had no completion",
         ),
-        ('{"text": "\\ud800"}', "line 1: it has half"),
+        ('{"text": "\\ud800"}', "line 1: it has an unpaired"),
         (b'{"text": "caf\xe9"}', "--encoding"),
     ],
 )
