@@ -33,18 +33,18 @@ def as_a_new_user(folder, tmp_path):
     return copy, {"PYTHON": None, "PATH": f"{programs}:{os.environ['PATH']}"}
 
 
-@pytest.mark.parametrize("length", ["as written", "shortened"])
-@pytest.mark.ci_cases("shortened")
-def test_the_readmes_fine_tuning_command_and_its_result(length, launch, tmp_path):
+@pytest.mark.parametrize("variant", ["as written", "little held out"])
+@pytest.mark.ci_cases("little held out")
+def test_the_readmes_fine_tuning_command_and_its_result(variant, launch, tmp_path):
     copy, env = as_a_new_user(LLM.name, tmp_path)
     env |= {"HF_HOME": tmp_path / "empty cache"}
     readme = (LLM / "README.md").read_text().replace("\\\n", "")
     train, generate = (
         line for line in readme.splitlines() if re.match(r"(bash|python) .* runs/smol\b", line)
     )
-    if length == "shortened":
+    if variant == "little held out":  # Evaluation is over half of the command's time.
         first_lines(LLM / "sample_data/sentences.txt", 30, copy)
-        train += " --steps 3 --eval_every 1 --test_data sentences.txt"
+        train += " --test_data sentences.txt"
 
     launch.command("bash", "-c", train, cwd=copy, env=env).succeeds(1800)
     rows = metrics(copy / "runs/smol")
