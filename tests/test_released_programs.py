@@ -59,6 +59,13 @@ def test_every_released_name_is_still_there(folder, released, launch):
     assert job.succeeds().stdout == "compared\n"
 
 
+def test_an_old_layout_still_has_six_fields():
+    from llm_tutorial_series.support.layouts import Layout
+
+    layout = Layout(8, 1, 2, 2, 4, 1)._replace(tp=1)
+    assert [*layout] == [8, 1, 1, 2, 4, 1] and (layout.shares, layout.shards) == (4, 4)
+
+
 def test_an_old_module_passes_on_a_changed_constant(launch, tmp_path):
     (tmp_path / "change.py").write_text(f"""
 import sys

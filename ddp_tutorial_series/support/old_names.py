@@ -443,11 +443,22 @@ def _image_data(old: Any) -> dict[str, Any]:
 
 @adapts("layouts", "memory_plan")
 def _layouts(old: Any) -> dict[str, Any]:
+    todays_layout: Any = old.Layout
+
+    class Layout(todays_layout):
+        """It had six fields, and still unpacks to those."""
+
+        def __iter__(self) -> Any:
+            return iter(self[:6])
+
+        def _replace(self, **changes: Any) -> Any:
+            return Layout(*todays_layout(*self[:])._replace(**changes))
+
     def from_flags(world_size: int, args: Namespace) -> Any:
         names = ("replicas", "tp", "pp", "microbatches", "accumulate")
         sizes = {name: getattr(args, name, 1) for name in names}
         schedule = getattr(args, "pipeline_schedule", "1f1b") if "pp" in args else None
-        return old.Layout(world_size, **sizes, fsdp="replicas" in args, pipeline_schedule=schedule)
+        return Layout(world_size, **sizes, fsdp="replicas" in args, pipeline_schedule=schedule)
 
     def choose_layout(shape: dict[str, Any], world_size: int, args: Namespace) -> Any:
         layout = from_flags(world_size, args)
@@ -457,7 +468,7 @@ def _layouts(old: Any) -> dict[str, Any]:
     def print_plan(args: Namespace) -> None:
         old.print_memory_plan(from_flags(args.plan if "replicas" in args else 1, args), args)
 
-    return by_name(choose_layout, print_plan)
+    return by_name(Layout, choose_layout, print_plan)
 
 
 def of_predict(name: str) -> Any:
