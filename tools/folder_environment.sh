@@ -10,5 +10,8 @@ use_requirements "$root/tests/requirements.txt" >&2 # For uv.
 
 environment=$root/.venv-${1%/}
 "$PYTHON" -m uv venv --quiet --allow-existing --python "$PYTHON" "$environment"
-"$PYTHON" -m uv pip install --quiet --upgrade --exact --python "$environment" --requirement "$root/$1/requirements.txt"
+# In two steps, so that all folders link to one copy of torch in uv's cache. Behind some mirrors,
+# `pip install --upgrade` downloads its 5 GB again for each folder.
+"$PYTHON" -m uv pip compile --quiet --refresh --python "$environment" "$root/$1/requirements.txt" |
+  "$PYTHON" -m uv pip sync --quiet --python "$environment" -
 echo "$environment/bin/python"
