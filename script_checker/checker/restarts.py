@@ -1,0 +1,180 @@
+"""Compare a job that was killed and started again with one that was never interrupted."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from . import saves
+from .records import Record, Trial
+
+# Rounding may differ after a resume, and grows. So only the first gradients are compared.
+STEPS_WITH_EQUAL_GRADIENTS = 3
+
+
+@dataclass
+class Difference:
+    kind: str  # Such as "position" or "rate".
+    evidence: str
+
+
+@dataclass
+class Restart:
+    unbroken: Trial
+    killed: Trial
+    rerun: Trial
+
+    def is_repeatable(self) -> bool:
+        """Whether the killed trial took the unbroken one's steps."""
+        pairs = zip(self.unbroken.all("step", 0), self.killed.all("step", 0), strict=False)
+        return self.killed.outcome == "stopped" and all(a.after == b.after for a, b in pairs)
+
+    def restored_step(self) -> int:
+        """After which of the unbroken run's steps the rerun began, judged by its weights."""
+        first = self.rerun.all("step", 0)[0]
+        steps = self.unbroken.all("step", 0)
+        matches = [step.step - 1 for step in steps if weights(step) == weights(first)]
+        saved = saves.save_steps(self.killed)
+        if 0 in matches and not self.rerun.all("read"):
+            return 0
+        if set(matches) & set(saved):
+            return max(set(matches) & set(saved))
+        if matches == [0] and first_samples(self.rerun) != first_samples(self.unbroken):
+            matches = []  # It went on in the data, and lost only the weights.
+        return max(matches or saved or [0])
+
+    def differences(self) -> Iterator[Difference]:
+        """Earliest first."""
+        if self.rerun.outcome not in ("finished", "stopped"):
+            yield Difference("crash", f"the same command failed: {self.rerun.last_error()}")
+            return
+        if self.rerun.length == 0:
+            yield Difference("position", "the same command ended without training any more")
+            return
+        restored = self.restored_step()
+        if restored == 0:
+            yield Difference("start", "the same command started again from step 1")
+            return
+
+        remaining = self.unbroken.length - restored
+        ranks = [Pair(self.unbroken, self.rerun, rank, restored) for rank in self.unbroken.ranks]
+        for step in range(1, min(remaining, self.rerun.length) + 1):
+            for compare in (Pair.samples, Pair.rate, Pair.optimizer, Pair.random, Pair.weights):
+                for pair in ranks:
+                    if difference := compare(pair, step):
+                        yield difference
+        ended_early = self.rerun.outcome == "finished" and self.rerun.length < remaining
+        went_on = self.unbroken.outcome == "finished" and self.rerun.length > remaining
+        if ended_early or went_on:
+            yield Difference(
+                "position",
+                f"resumed from step {restored}, the job took {'only' if ended_early else 'at least'}"
+                f" {self.rerun.length} more steps, where the unbroken run took {remaining}",
+            )
+
+
+def weights(step: Record) -> list:
+    return list(step.before.values())
+
+
+def first_samples(trial: Trial) -> list:
+    return [call.samples for call in trial.calls_by_step(0)[1][-1:]]
+
+
+class Pair:
+    """One rank of both runs. Its methods take the number of a step of the rerun."""
+
+    def __init__(self, unbroken: Trial, rerun: Trial, rank: int, restored: int) -> None:
+        self.rank = rank
+        self.restored = restored
+        self.expected_steps = unbroken.all("step", rank)[restored:]
+        self.actual_steps = rerun.all("step", rank)
+        self.expected_calls = unbroken.calls_by_step(rank)
+        self.actual_calls = rerun.calls_by_step(rank)
+
+    def steps(self, step: int) -> tuple[Record, Record]:
+        return self.expected_steps[step - 1], self.actual_steps[step - 1]
+
+    def calls(self, step: int) -> Iterator[tuple[Record, Record]]:
+        """From the last, because a script may warm up with extra calls before its first step."""
+        expected = self.expected_calls[self.restored + step]
+        return zip(reversed(expected), reversed(self.actual_calls[step]), strict=False)
+
+    def is_first_of_its_optimizer(self, step: int) -> bool:
+        earlier = [record.optimizer for record in self.actual_steps[: step - 1]]
+        return self.actual_steps[step - 1].optimizer not in earlier
+
+    def samples(self, step: int) -> Difference | None:
+        if all(expected.samples == actual.samples for expected, actual in self.calls(step)):
+            return None
+        last = self.actual_calls[step][-1]
+        for number, calls in self.expected_calls.items():
+            if not (calls and calls[-1].samples == last.samples):
+                continue
+            # Without a seed, only the checker makes a new process draw its first batches again.
+            has_own_seed = last.loader is not None and last.loader["surplus"] is not None
+            if number != step or self.actual_steps[0].seeded or has_own_seed:
+                return Difference(
+                    "position",
+                    f"{named(step)} trained on the samples of step {number}, where the unbroken "
+                    f"run went on with step {self.restored + step}",
+                )
+        return Difference(
+            "samples",
+            f"{named(step)} gave rank {self.rank} other samples, or other augmentation, than step "
+            f"{self.restored + step} of the unbroken run",
+        )
+
+    def rate(self, step: int) -> Difference | None:
+        expected, actual = self.steps(step)
+        for wanted, used in zip(expected.rates, actual.rates, strict=False):
+            if not math.isclose(wanted, used, rel_tol=1e-5):
+                return Difference(
+                    "rate",
+                    f"{named(step)} used lr {used:.5g}, where the unbroken run used {wanted:.5g}",
+                )
+        return None
+
+    def optimizer(self, step: int) -> Difference | None:
+        expected, actual = self.steps(step)
+        if not self.is_first_of_its_optimizer(step) or expected.state == actual.state:
+            return None
+        state = "an empty optimizer state" if actual.state == 0 else "another optimizer state"
+        return Difference(
+            "optimizer state",
+            f"{named(step)} began with {state} on rank {self.rank}, where the unbroken run had "
+            f"that of step {self.restored}",
+        )
+
+    def random(self, step: int) -> Difference | None:
+        if all(expected.drawn == actual.drawn for expected, actual in self.calls(step)):
+            return None
+        return Difference(
+            "random state",
+            f"in {named(step)}, the model drew other random numbers on rank {self.rank} than in "
+            "the unbroken run",
+        )
+
+    def weights(self, step: int) -> Difference | None:
+        expected, actual = self.steps(step)
+        if self.is_first_of_its_optimizer(step) and weights(expected) != weights(actual):
+            names = [
+                name for name in actual.before if actual.before[name] != expected.before.get(name)
+            ]
+            return Difference(
+                "weights",
+                f"{named(step)} began with another {names[0]} on rank {self.rank} than the unbroken "
+                f"run had after step {self.restored}",
+            )
+        tolerance = 0.05 if actual.half_precision else 1e-3
+        is_close = math.isclose(expected.norm, actual.norm, rel_tol=tolerance)
+        if step <= STEPS_WITH_EQUAL_GRADIENTS and not is_close:
+            return Difference(
+                "gradient",
+                f"{named(step)} had a gradient of norm {actual.norm:.4g}, where the unbroken run "
+                f"had {expected.norm:.4g} from the same weights and samples",
+            )
+        return None
+
+
+def named(step: int) -> str:
+    return "the first step after the kill" if step == 1 else f"step {step} after the kill"

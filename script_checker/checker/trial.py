@@ -1,0 +1,220 @@
+"""Launch the script once, follow its records, and stop it.
+
+Each rank is a fork of the checker, which has imported torch already, and gets torchrun's variables.
+"""
+
+import atexit
+import contextlib
+import json
+import multiprocessing
+import os
+import runpy
+import shutil
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from . import waiting, watcher
+from .records import Record, Trial
+from .scratch import Scratch
+from .settings import PULSE_SECONDS, RANK_VARIABLE, VARIABLE, Settings
+
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+IDLE_SECONDS = 4 * PULSE_SECONDS
+GRACE_SECONDS = 2  # After one rank fails, for the others to show how they end.
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def common_variables(settings: Settings) -> dict[str, str]:
+    python_path = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
+    return {
+        VARIABLE: settings.to_json(),
+        "PYTHONPATH": os.pathsep.join(filter(None, python_path)),
+        "PYTHONDONTWRITEBYTECODE": "1",
+        "PYTHONHASHSEED": "0",
+        "PYTHONUNBUFFERED": "1",
+        "TMPDIR": f"{settings.scratch}/tmp",
+        "GLOO_SOCKET_IFNAME": LOOPBACK,
+        "WANDB_MODE": "disabled",
+    }
+
+
+def torchrun_variables(rank: int, processes: int, per_node: int, port: int) -> dict[str, str]:
+    node, local_rank = divmod(rank, per_node)
+    variables = {
+        RANK_VARIABLE: rank,
+        "RANK": rank,
+        "WORLD_SIZE": processes,
+        "LOCAL_RANK": local_rank,
+        "LOCAL_WORLD_SIZE": per_node,
+        "GROUP_RANK": node,
+        "GROUP_WORLD_SIZE": processes // per_node,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": port,
+        "TORCHELASTIC_RUN_ID": "checker",
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        "TORCHELASTIC_MAX_RESTARTS": 0,
+    }
+    return {name: str(value) for name, value in variables.items()}
+
+
+def end_with_checker(checker: int) -> None:
+    """After kill -9, the checker cannot end the trial itself."""
+    while os.getppid() == checker:
+        time.sleep(PULSE_SECONDS)
+    os.killpg(0, signal.SIGKILL)
+
+
+def run_script(command: list[str], variables: dict[str, str], directory: Path, log: Path) -> None:
+    """In the fork: become what `python SCRIPT ARGS` would be, with the watcher in it."""
+    os.setsid()  # So that one signal reaches this process and all that it starts.
+    threading.Thread(target=end_with_checker, args=(os.getppid(),), daemon=True).start()
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 1)
+    os.dup2(1, 2)
+    sys.stdout = open(1, "w", buffering=1, closefd=False)  # noqa: SIM115
+    sys.stderr = open(2, "w", buffering=1, closefd=False)  # noqa: SIM115
+    os.environ.update(variables)
+    os.chdir(directory)
+    tempfile.tempdir = None  # Read TMPDIR again.
+    sys.dont_write_bytecode = True
+    sys.argv = command
+    sys.path[0] = os.path.dirname(command[0])
+    multiprocessing.set_start_method(None, force=True)  # The script may choose.
+    atexit._clear()  # Those are the checker's.
+
+    watcher.install()
+    try:
+        watcher.processes.recording_the_end(runpy.run_path, command[0], None, "__main__")
+    finally:
+        atexit._run_exitfuncs()  # multiprocessing would leave out the script's.
+
+
+def run_trial(
+    scratch: Scratch,
+    settings: Settings,
+    command: list[str],
+    processes: int,
+    timeout: float,
+    has_seen_enough: Callable[[Trial], bool],
+) -> Trial:
+    shutil.rmtree(scratch.private, ignore_errors=True)
+    scratch.private.mkdir()
+    (scratch.private / "records.jsonl").touch()
+    port = free_port()
+    if settings.starts_own_processes:
+        launches = [{RANK_VARIABLE: "0"} if processes == 1 else {}]
+    else:
+        launches = [
+            torchrun_variables(rank, processes, settings.devices, port) for rank in range(processes)
+        ]
+
+    trial = Trial(processes)
+    started: list[Any] = []
+    try:
+        for number, variables in enumerate(launches):
+            variables = common_variables(settings) | variables
+            log = scratch.private / f"{number}.log"
+            arguments = (command, variables, scratch.working_directory, log)
+            process = multiprocessing.get_context("fork").Process(target=run_script, args=arguments)
+            process.start()
+            started.append(process)
+        with open(scratch.private / "records.jsonl", "rb") as file:
+            trial.outcome = follow(trial, file, started, timeout, has_seen_enough)
+        if trial.outcome == "crashed":
+            trial.failure = first_failure(trial, started, scratch)
+        elif trial.length == 0:
+            trial.failure = end_of_log(scratch, 0)
+    finally:
+        kill(started)
+    return trial
+
+
+def read_new(file: BinaryIO) -> list[Record]:
+    lines = file.readlines()
+    if lines and not lines[-1].endswith(b"\n"):  # It is still being written.
+        file.seek(-len(lines.pop()), os.SEEK_CUR)
+    return [Record(**json.loads(line)) for line in lines]
+
+
+def follow(
+    trial: Trial,
+    file: BinaryIO,
+    started: list[Any],
+    timeout: float,
+    has_seen_enough: Callable[[Trial], bool],
+) -> str:
+    """Read records until the trial has an outcome."""
+    last_step = last_activity = time.monotonic()
+    failed_at = None
+    while True:
+        time.sleep(0.02)
+        statuses = [process.exitcode for process in started]  # First, or records could be missed.
+        now = time.monotonic()
+        for record in read_new(file):
+            trial.add(record)
+            if record.kind == "step":
+                last_step = now
+            if record.kind != "pulse" or record.busy:
+                last_activity = now
+        is_idle = now - last_activity > IDLE_SECONDS
+
+        for kind in ("refused", "starts own processes"):
+            if trial.all(kind):
+                return kind
+        if any(statuses) or any(end.failed for end in trial.all("end")):
+            failed_at = failed_at or now
+            if None not in statuses or now - failed_at > GRACE_SECONDS:
+                return "crashed"
+            continue
+        if None not in statuses:
+            return "finished"
+        halted = {record.rank for record in trial.all("halted")}
+        all_halted = halted | waiting.ended_well(trial) >= set(trial.ranks)
+        if trial.all("kill now") or (halted and all_halted) or has_seen_enough(trial):
+            return "stopped"
+        if is_idle and waiting.is_deadlocked(trial):
+            return "hung"
+        if now - last_step > timeout:
+            return "hung" if is_idle else "too slow"
+
+
+def first_failure(trial: Trial, started: list[Any], scratch: Scratch) -> str:
+    """The others usually fail only because they have lost that process."""
+    for number, process in enumerate(started):
+        if (process.exitcode or 0) < 0:
+            name = signal.Signals(-process.exitcode).name
+            return f"{end_of_log(scratch, number)}\nProcess {number} was ended by {name}."
+    failures = [end for end in trial.all("end") if end.failed]
+    if failures and failures[0].traceback:
+        return failures[0].traceback
+    # It chose to exit. Scripts often print the reason on one rank only.
+    logs = [end_of_log(scratch, number) for number in range(len(started))]
+    return next((log for log in logs if log), "It printed nothing.")
+
+
+def end_of_log(scratch: Scratch, number: int) -> str:
+    lines = (scratch.private / f"{number}.log").read_text(errors="replace").splitlines()
+    return "\n".join(lines[-20:])
+
+
+def kill(started: list[Any]) -> None:
+    for process in started:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.kill()  # It may not have its own group yet.
+    for process in started:
+        process.join(30)

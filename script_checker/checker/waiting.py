@@ -1,0 +1,51 @@
+"""Match the ranks' collectives with each other, to tell who waits for whom."""
+
+from collections import defaultdict
+
+from .records import Record, Trial
+
+
+def rounds(trial: Trial) -> list[dict[int, Record]]:
+    """For each group, the ranks' first collectives, then their second, and so on. Oldest first."""
+    counts: dict[tuple, int] = defaultdict(int)
+    found: dict[tuple, dict[int, Record]] = defaultdict(dict)
+    for record in trial.all("collective"):
+        group = (record.group, *record.members)
+        counts[group, record.rank] += 1
+        found[group, counts[group, record.rank]][record.rank] = record
+    return list(found.values())
+
+
+def first_mismatch(trial: Trial) -> dict[int, Record] | None:
+    for calls in rounds(trial):
+        if len({call.what for call in calls.values()}) > 1:
+            return calls
+    return None
+
+
+def unanswered(trial: Trial) -> dict[int, Record]:
+    """For each rank that has one, its first collective that some peer has not joined."""
+    waits: dict[int, Record] = {}
+    for calls in rounds(trial):
+        for rank, call in calls.items():
+            if len(calls) < len(call.members):
+                waits.setdefault(rank, call)
+    return waits
+
+
+def ended_well(trial: Trial) -> set[int]:
+    ends = trial.all("end")
+    return {end.rank for end in ends} - {end.rank for end in ends if end.failed}
+
+
+def is_deadlocked(trial: Trial) -> bool:
+    cannot_help = unanswered(trial).keys() | ended_well(trial)
+    all_wait = bool(unanswered(trial)) and cannot_help >= set(trial.ranks)
+    return all_wait or first_mismatch(trial) is not None
+
+
+def last_pulses(trial: Trial) -> list[Record]:
+    """Where each rank was last seen."""
+    members = {group.pid for group in trial.all("group")}
+    pulses = [pulse for pulse in trial.all("pulse") if pulse.pid in members or not members]
+    return list({pulse.rank: pulse for pulse in pulses}.values())

@@ -1,0 +1,77 @@
+"""Write records: a line of JSON each, in one file that all of the trial's processes share."""
+
+import functools
+import json
+import os
+import sys
+import sysconfig
+import time
+from pathlib import Path
+from types import FrameType
+from typing import Any, NoReturn
+
+from ..settings import RANK_VARIABLE, Settings
+
+CHECKER = Path(__file__).resolve().parents[1]
+STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
+PACKAGE_DIRECTORIES = {"site-packages", "dist-packages"}
+
+settings: Settings
+descriptor: int
+rank: int | None = None  # A process that the script spawns has none until it joins a group.
+step = 0  # How many optimizer steps this process has finished.
+
+
+def install() -> None:
+    global settings, descriptor, rank
+    settings = Settings.from_environment()
+    descriptor = os.open(settings.private / "records.jsonl", os.O_WRONLY | os.O_APPEND)
+    if RANK_VARIABLE in os.environ:
+        rank = int(os.environ[RANK_VARIABLE])
+
+
+def record(kind: str, **fields: Any) -> None:
+    entry = {"kind": kind, "pid": os.getpid(), "rank": rank, "step": step, "where": user_line()}
+    # One write in append mode, so that the lines of two processes cannot mix.
+    os.write(descriptor, json.dumps(entry | fields).encode() + b"\n")
+
+
+def halt(kind: str = "halted", **fields: Any) -> NoReturn:
+    """Wait for the launcher's SIGKILL. An exception would let the script clean up, or save."""
+    record(kind, **fields)
+    while True:
+        time.sleep(60)
+
+
+@functools.cache
+def users_file(name: str) -> str | None:
+    """The real path of a source file, unless it belongs to Python, a package or the checker."""
+    path = Path(name).resolve()
+    if not path.is_file() or path.is_relative_to(CHECKER) or path == CHECKER.parent / "check.py":
+        return None
+    project = Path(settings.script).parent
+    if path.is_relative_to(project):
+        is_library = bool(PACKAGE_DIRECTORIES & set(path.relative_to(project).parts))
+    else:
+        is_library = bool(PACKAGE_DIRECTORIES & set(path.parts))
+    if is_library or (path.is_relative_to(STANDARD_LIBRARY) and not path.is_relative_to(project)):
+        return None
+    return str(path)
+
+
+def user_line(frame: FrameType | None = None) -> str | None:
+    """FILE:LINE of the innermost call in the user's own code."""
+    frame = frame or sys._getframe()
+    while frame is not None and frame.f_globals.get("__name__") != "runpy":
+        if path := users_file(frame.f_code.co_filename):
+            return f"{path}:{frame.f_lineno}"
+        frame = frame.f_back
+    return None
+
+
+def caller() -> FrameType:
+    """The frame that called into the watcher."""
+    frame = sys._getframe()
+    while frame.f_globals.get("__name__", "").startswith("checker.watcher") and frame.f_back:
+        frame = frame.f_back
+    return frame
