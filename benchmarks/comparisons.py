@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from checking import checks_and_launches
 from inputs import Inputs
 from job import EPOCHS, Run
 from rounds import Findings, in_turns, one_by_one
@@ -316,6 +317,15 @@ class Plan:
         runs = {"100m": Run("llm_tutorial_series", "peers/save_pause.py", 2, words)}
         return Comparison("Pause for a save", runs, most_rounds=1, measure=one_by_one)
 
+    def checker(self) -> Comparison:
+        small = ["--data", self.inputs.images(0.01), "--batch_size", "{share:64}"]
+        runs = {
+            "sample/train.py": Run("script_checker", "sample/train.py", 2, ["{share:24}"]),
+            "one_file.py": Run("ddp_tutorial_series", "one_file.py", 2, []),
+            "multigpu.py": Run("ddp_tutorial_series", "multigpu.py", 1, small),
+        }
+        return Comparison("The checker", runs, most_rounds=3, measure=checks_and_launches)
+
 
 COMPARISONS: dict[str, Callable[[Plan], Comparison]] = {
     "mlp": lambda plan: plan.frameworks("mlp"),
@@ -343,6 +353,7 @@ COMPARISONS: dict[str, Callable[[Plan], Comparison]] = {
     "memory": Plan.memory,
     "llama": Plan.llama,
     "save_pause": Plan.save_pause,
+    "checker": Plan.checker,
 }
 # Between them, these launch every peer that is timed.
 SHORT = [

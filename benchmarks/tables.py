@@ -127,6 +127,23 @@ def slow_link(runs: Runs) -> str:
     return table("Model | DDP | `local_sgd.py --sync_every 20` | Times sooner", rows)
 
 
+def checker(runs: Runs) -> str:
+    rows = []
+    for name, rounds in runs.items():
+        if "launch_s" in rounds[0]:
+            seconds = [f"{median(rounds, key):.1f}" for key in ("launch_s", "check_s")]
+            multiples = [found["check_s"] / found["launch_s"] for found in rounds]
+            rows.append([f"`{name}`", *seconds, spread(multiples, 1)])
+    short, long = runs["memory"]
+    memory = (
+        f"A watched rank's memory peaks at {short['peak_mb']:.0f} MB after {short['steps']:,} steps "
+        f"and at {long['peak_mb']:.0f} MB after {long['steps']:,}. Its model has a million "
+        f"weights, and it adds {long['record_bytes']:,.0f} bytes of records a step."
+    )
+    header = "Script | One plain launch, s | All checks, s | As a multiple"
+    return f"{table(header, rows)}\n\n{memory}"
+
+
 def machines(results: dict[str, Any]) -> str:
     """A comparison is made on one machine, but the next may be made on another."""
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
@@ -145,7 +162,8 @@ def tables(results: dict[str, Any]) -> dict[str, str]:
         "machine": machines(results),
         "ratios": ratio_table(results),
     }
-    for write in (sparse_hook, snapshots, options, to_90, tenfold, memory, save_pause, slow_link):
+    writers = [sparse_hook, snapshots, options, to_90, tenfold, memory, save_pause, slow_link]
+    for write in [*writers, checker]:
         if comparison := results["comparisons"].get(write.__name__):
             sections[write.__name__] = write(comparison["runs"])
     return sections

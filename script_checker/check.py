@@ -80,7 +80,7 @@ def arguments() -> argparse.Namespace:
 
 
 def main(args: argparse.Namespace) -> int:
-    # Before torch is imported. The ranks are forks of this process, and threads do not survive that.
+    # Before torch is imported. The ranks are forks of this process, which keep no threads.
     os.environ["OMP_NUM_THREADS"] = "1"
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     warnings.filterwarnings("ignore", "Failed to initialize NumPy")

@@ -53,6 +53,11 @@ PROMISES = {
         "one line for a mistake": "launcher::differing_versions",
         "loopback": "launcher::one_machine_stays_on_loopback",
     },
+    "script_checker": {  # It trains nothing itself.
+        "does not hang": "checker_safety::a_frozen_rank_is_shown",
+        "one line for a mistake": "checker_command::a_mistake_gets_one_line[no script]",
+        "loopback": "checker_safety::it_listens_only_on_loopback_and_leaves_nothing[SIGKILL]",
+    },
 }
 LIST_TESTS = """
 import json, sys, pytest

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from harness.jobs import FOLDERS, LLM, ROOT, SERIES
+from harness.jobs import LLM, ROOT, SERIES, WITH_SUPPORT
 from tools import lesson_diffs, sync_support
 
 
@@ -14,7 +14,7 @@ def files(directory):
     return {str(path.relative_to(directory)): path.read_bytes() for path in paths if path.is_file()}
 
 
-@pytest.mark.parametrize("folder", FOLDERS)
+@pytest.mark.parametrize("folder", WITH_SUPPORT)
 def test_a_folder_has_just_the_support_files_it_uses_with_the_same_bytes(folder):
     originals = {
         name: path.read_bytes() for name, path in sync_support.originals(ROOT / folder).items()
@@ -86,7 +86,7 @@ assert sys.modules["tqdm"] is sys.modules["pytest"] is None
 """
 
 
-@pytest.mark.parametrize("folder", FOLDERS)
+@pytest.mark.parametrize("folder", WITH_SUPPORT)
 @pytest.mark.exhaustive
 def test_alone_with_only_torch_torchvision_and_numpy(
     folder, small, small_text, small_table, launch, tmp_path

@@ -101,7 +101,12 @@ def test_list_copy_and_run(kind, clone, wheel, small, small_text, small_table, l
     launch.command(command, "run", "rnn_rpc", "nonsense.py").refuses("has no nonsense.py")
     assert files(tmp_path / "my copies") == before
 
+    launch.command(command, "check", "--steps", 1, "train.py").refuses("--steps needs")
+
     if kind != "editable":
+        sample = tmp_path / "my copies/script_checker/sample/train.py"
+        job = launch.command(command, "check", "--steps", 30, sample, "{share:24}").succeeds()
+        assert "0 faults, 10 ok" in job.stdout
         launch.command(command, "run", "ddp_tutorial_series", 2, 1, "--data", small).succeeds()
         launch.command(
             command, "run", "rnn_rpc", "--data", small_text, "--epochs", 1, forked={}

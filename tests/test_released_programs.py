@@ -9,7 +9,6 @@ import pytest
 
 from harness.jobs import (
     ALL_TO_ALL,
-    FOLDERS,
     LESSON_1,
     LESSON_2,
     LESSON_3,
@@ -20,12 +19,13 @@ from harness.jobs import (
     LOCAL_SGD,
     ROOT,
     SERIES,
+    WITH_SUPPORT,
 )
 from harness.llamas import assert_same_model
 from harness.results import assert_close, assert_same_run, metrics, snapshot
 
 FIXTURES = ROOT / "tests/fixtures"
-FIRST_FOLDERS = [folder for folder in FOLDERS if folder != LLM.name]
+FIRST_FOLDERS = [folder for folder in WITH_SUPPORT if folder != LLM.name]
 RELEASES = {1: FIRST_FOLDERS, 2: [*FIRST_FOLDERS, LLM.name]}
 JOBS = json.loads((FIXTURES / "jobs.json").read_text())
 both_releases = pytest.mark.parametrize("release", RELEASES, ids="release {}".format)

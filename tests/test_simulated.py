@@ -105,7 +105,7 @@ def expected_devices(layout, ranks):
 
 
 def test_no_script_is_left_out():
-    scripts = {path for folder in jobs.FOLDERS for path in (jobs.ROOT / folder).glob("*.py")}
+    scripts = {path for folder in jobs.WITH_SUPPORT for path in (jobs.ROOT / folder).glob("*.py")}
     predictors = {script.with_name(words[0]) for script, words in PREDICTORS.items()}
     tested = {*SCRIPTS, *predictors, LESSON_1, LESSON_2, jobs.ONE_FILE, LAUNCHER, SPARSE}
     tested |= {*jobs.LLM_LESSONS, jobs.LLM / "generate.py"}

@@ -4,7 +4,7 @@ import ast
 
 import pytest
 
-from harness.jobs import FOLDERS, LESSON_5, LESSONS, LLM_LESSONS, ROOT
+from harness.jobs import LESSON_5, LESSONS, LLM_LESSONS, ROOT, WITH_SUPPORT
 from tools.sync_support import PACKAGES, home, scripts
 
 
@@ -38,7 +38,7 @@ def test_a_package_says_what_it_is_for_and_imports_only_lower_layers(package):
         assert used <= allowed, path
 
 
-@pytest.mark.parametrize("folder", FOLDERS)
+@pytest.mark.parametrize("folder", WITH_SUPPORT)
 def test_scripts_import_only_exports(folder):
     assert len(list((ROOT / folder / "support").iterdir())) <= 10
     for path in scripts(ROOT / folder):

@@ -90,6 +90,11 @@ def labels_the_rows(_out: Path, printed: str) -> tuple[bool, str]:
     return right > 0.8 * len(rows), f"{right} of {len(rows)} rows right"
 
 
+def passes_every_check(_out: Path, printed: str) -> tuple[bool, str]:
+    passed = len(re.findall("^ok ", printed, re.MULTILINE))
+    return passed == 10, f"{passed} of 10 checks on the sample script"
+
+
 @dataclass
 class Example:
     folder: str
@@ -152,6 +157,7 @@ EXAMPLES = [
     Example("parameter_server", "batch_update_server.py", accuracy(0.8), rpc=True),
     Example("parameter_server", "local_sgd.py", accuracy(0.8)),
     Example("parameter_server", "sparse_rpc_benchmark.py", hook_learns_the_same, rpc=True),
+    Example("script_checker", "check.py", passes_every_check),
 ]
 FOLDERS = list(dict.fromkeys(example.folder for example in EXAMPLES))
 

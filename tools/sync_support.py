@@ -15,6 +15,7 @@ ROOT = Path(__file__).resolve().parents[1]
 FOLDERS = [
     line.split()[0] for line in (ROOT / "tools/installed/folders.txt").read_text().splitlines()
 ]
+WITH_SUPPORT = [folder for folder in FOLDERS if (ROOT / folder / "support").is_dir()]
 # In layers: each imports only those before it.
 PACKAGES = ["runtime", "reporting", "data", "saving", "rpc", "vision", "language"]
 IN_EVERY_FOLDER = ["__init__.py", "old_names.py", "launch.sh"]
@@ -27,7 +28,7 @@ SAMPLES = {
 
 def home(entry: str) -> Path:
     """The support/ that has the original of this package or file."""
-    supports = [ROOT / folder / "support" for folder in FOLDERS]
+    supports = [ROOT / folder / "support" for folder in WITH_SUPPORT]
     return next(support for support in supports if (support / entry).exists())
 
 
@@ -56,7 +57,7 @@ def git_attributes() -> str:
     """Marks the copies as generated, so that a review shows each change once."""
     copies = ["*/DIFFS.md", "llm_tutorial_series/slurm/sbatch_run.sh"]
     copies += [f"{copy}/**" for copy in SAMPLES.values()]
-    for folder in FOLDERS:
+    for folder in WITH_SUPPORT:
         entries = {name.split("/")[0] for name in originals(ROOT / folder)}
         for entry in sorted(entries):
             if home(entry) != ROOT / folder / "support":
@@ -79,7 +80,7 @@ def llm_slurm_script() -> str:
 def main() -> None:
     (ROOT / "llm_tutorial_series/slurm/sbatch_run.sh").write_text(llm_slurm_script())
     (ROOT / ".gitattributes").write_text(git_attributes())
-    for folder in FOLDERS:
+    for folder in WITH_SUPPORT:
         support = ROOT / folder / "support"
         wanted = originals(ROOT / folder)
         for name, original in wanted.items():

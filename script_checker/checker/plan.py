@@ -1,5 +1,6 @@
 """The trials: how often the script is launched, and how each launch differs."""
 
+import functools
 import time
 from argparse import Namespace
 from collections.abc import Callable
@@ -89,7 +90,7 @@ def time_limit() -> Callable[[Trial], bool]:
 
 
 def run_as_written(launcher: Launcher) -> Trial:
-    """As under torchrun, or with plain python if the script turns out to start its own processes."""
+    """As under torchrun, or with plain python if the script starts its own processes."""
 
     def launch(title: str) -> Trial:
         steps = launcher.args.steps
@@ -118,6 +119,10 @@ def run_trials(launcher: Launcher) -> Trials:
 
     if first.all("device") and first.processes > 1 and not launcher.starts_own_processes:
         trials.two_nodes = launcher.launch("on two nodes", 1, 2, devices=1)
+        if trials.two_nodes.length == 0:  # Some scripts insist on several GPUs.
+            trials.two_nodes = launcher.launch(
+                "on two whole nodes", 1, 2 * processes, devices=processes
+            )
     if first.processes > 1 and not first.all("model parallel"):
         # `samples` needs all steps again only if augmentation hid which samples they had.
         length = first.length if first.all("augmentation") else max(COMPARED_STEPS)
@@ -128,13 +133,16 @@ def run_trials(launcher: Launcher) -> Trials:
             without_noise=True,
             gradients="write",
         )
-        trials.one_process = launcher.launch(
-            "the same in one process",
-            max(COMPARED_STEPS),
-            1,
+        alone = functools.partial(
+            launcher.launch,
+            last_step=max(COMPARED_STEPS),
+            processes=1,
             without_noise=True,
             gradients="compare",
         )
+        trials.one_process = alone("the same in one process")
+        if trials.one_process.length == 0:
+            trials.one_process = alone("again, with GPUs to spare", devices=processes)
     run_kills(launcher, trials)
     return trials
 

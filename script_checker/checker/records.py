@@ -13,6 +13,7 @@ Record = SimpleNamespace
 @dataclass
 class Trial:
     processes: int
+    devices: int  # On each node.
     # finished, stopped (by the checker), hung, too slow, crashed, refused, or starts own processes.
     outcome: str = "running"
     failure: str = ""  # The traceback, or the end of the output, of the first process that failed.

@@ -65,9 +65,10 @@ class Restart:
         ended_early = self.rerun.outcome == "finished" and self.rerun.length < remaining
         went_on = self.unbroken.outcome == "finished" and self.rerun.length > remaining
         if ended_early or went_on:
+            about = "only" if ended_early else "at least"
             yield Difference(
                 "position",
-                f"resumed from step {restored}, the job took {'only' if ended_early else 'at least'}"
+                f"resumed from step {restored}, the job took {about}"
                 f" {self.rerun.length} more steps, where the unbroken run took {remaining}",
             )
 
@@ -94,17 +95,19 @@ class Pair:
     def steps(self, step: int) -> tuple[Record, Record]:
         return self.expected_steps[step - 1], self.actual_steps[step - 1]
 
-    def calls(self, step: int) -> Iterator[tuple[Record, Record]]:
-        """From the last, because a script may warm up with extra calls before its first step."""
-        expected = self.expected_calls[self.restored + step]
-        return zip(reversed(expected), reversed(self.actual_calls[step]), strict=False)
+    def last_calls(self, step: int, name: str) -> tuple[list, list]:
+        """A field of the step's last call: earlier ones may be a warm-up that only one run has."""
+        expected = self.expected_calls[self.restored + step][-1:]
+        actual = self.actual_calls[step][-1:]
+        return [getattr(call, name) for call in expected], [getattr(call, name) for call in actual]
 
     def is_first_of_its_optimizer(self, step: int) -> bool:
         earlier = [record.optimizer for record in self.actual_steps[: step - 1]]
         return self.actual_steps[step - 1].optimizer not in earlier
 
     def samples(self, step: int) -> Difference | None:
-        if all(expected.samples == actual.samples for expected, actual in self.calls(step)):
+        expected, actual = self.last_calls(step, "samples")
+        if expected == actual or not actual:
             return None
         last = self.actual_calls[step][-1]
         for number, calls in self.expected_calls.items():
@@ -146,7 +149,8 @@ class Pair:
         )
 
     def random(self, step: int) -> Difference | None:
-        if all(expected.drawn == actual.drawn for expected, actual in self.calls(step)):
+        expected, actual = self.last_calls(step, "drawn")
+        if expected == actual:
             return None
         return Difference(
             "random state",
@@ -162,12 +166,12 @@ class Pair:
             ]
             return Difference(
                 "weights",
-                f"{named(step)} began with another {names[0]} on rank {self.rank} than the unbroken "
-                f"run had after step {self.restored}",
+                f"{named(step)} began with another {names[0]} on rank {self.rank} than the "
+                f"unbroken run had after step {self.restored}",
             )
         tolerance = 0.05 if actual.half_precision else 1e-3
         is_close = math.isclose(expected.norm, actual.norm, rel_tol=tolerance)
-        if step <= STEPS_WITH_EQUAL_GRADIENTS and not is_close:
+        if step <= STEPS_WITH_EQUAL_GRADIENTS and math.isfinite(expected.norm) and not is_close:
             return Difference(
                 "gradient",
                 f"{named(step)} had a gradient of norm {actual.norm:.4g}, where the unbroken run "

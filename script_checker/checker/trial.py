@@ -118,11 +118,12 @@ def run_trial(
     if settings.starts_own_processes:
         launches = [{RANK_VARIABLE: "0"} if processes == 1 else {}]
     else:
+        per_node = min(processes, settings.devices)
         launches = [
-            torchrun_variables(rank, processes, settings.devices, port) for rank in range(processes)
+            torchrun_variables(rank, processes, per_node, port) for rank in range(processes)
         ]
 
-    trial = Trial(processes)
+    trial = Trial(processes, settings.devices)
     started: list[Any] = []
     try:
         for number, variables in enumerate(launches):

@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 from tools.sync_support import FOLDERS as FOLDERS
+from tools.sync_support import WITH_SUPPORT as WITH_SUPPORT
 
 from . import warm
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from .jobs import ROOT
 
 SCRIPTS = ROOT / "tests/checked_scripts"
+SAMPLE = ROOT / "script_checker/sample/train.py"
 SHARE = ["{share:24}"]
 EVERY = (
     "device collectives learning replicas samples randomness one_process evaluation saving resume"
@@ -100,9 +101,7 @@ FAULTS = {
     ),
     "gradients cleared too late": Fault(
         "contrastive",
-        {
-            "optimizer.zero_grad()\n        loss.backward()": "loss.backward()\n        model.zero_grad()"
-        },
+        {"optimizer.step()": "model.zero_grad()\n        optimizer.step()"},
         "learning",
         "zero, or missing",
         "loss.backward()",
@@ -121,6 +120,13 @@ FAULTS = {
         "learning",
         "the optimizer's weights have none",
         "AdamW(",
+    ),
+    "weights never initialised": Fault(
+        "sharded",
+        {"for weight in model.parameters():": "for weight in model[1:].parameters():"},
+        "learning",
+        "0.weight had no values",
+        "to_empty",
     ),
     "no step": Fault(
         "contrastive", {"optimizer.step()": "pass"}, "learning", "never took", "backward"
@@ -241,7 +247,8 @@ FAULTS = {
         "contrastive",
         {
             "everyone = all_gather(keys)": "everyone = [torch.empty_like(keys) for _ in "
-            "range(world_size)]\n        dist.all_gather(everyone, keys)\n        everyone[rank] = keys"
+            "range(world_size)]\n        dist.all_gather(everyone, keys)\n"
+            "        everyone[rank] = keys"
         },
         "one_process",
         "carries no gradient",
@@ -314,9 +321,8 @@ FAULTS = {
     "sharded optimizer loads as empty": Fault(
         "sharded",
         {
-            "weights, moments = get_state_dict(model, optimizer)\n    dcp.load": "weights, moments ="
-            " model.state_dict(), {}\n    dcp.load",
-            "set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=moments)": "",
+            "get_state_dict(model, optimizer)\n    dcp.load": "model.state_dict(), {}\n    dcp.load",
+            "    set_state_dict(": "    # set_state_dict(",
         },
         "resume",
         "an empty optimizer state",
@@ -346,9 +352,9 @@ FAULTS = {
 }
 
 
-def write_script(directory, name, edits=None, source=None):
+def write_script(directory, name, edits=None):
     """A copy of a right script as `train.py`, with these edits, and the data that it reads."""
-    text = (source or SCRIPTS / f"{name}.py").read_text()
+    text = (SAMPLE if name == "loader" else SCRIPTS / f"{name}.py").read_text()
     for right, wrong in (edits or {}).items():
         assert text.count(right) == 1, right
         text = text.replace(right, wrong)

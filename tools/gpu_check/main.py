@@ -14,7 +14,11 @@ from .machine import Failed, Machine, NotRun
 from .promises import CHECKS
 from .scripts import run_example, speed
 
-SCRIPTS = {f"{e.folder}/{e.script}": functools.partial(run_example, e) for e in EXAMPLES}
+SCRIPTS = {
+    f"{example.folder}/{example.script}": functools.partial(run_example, example)
+    for example in EXAMPLES
+    if example.folder != "script_checker"  # It uses no device.
+}
 ALL: dict[str, Callable[[Machine], str]] = {**SCRIPTS, "speed": speed, **CHECKS}
 
 

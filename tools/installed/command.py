@@ -1,4 +1,4 @@
-"""List, copy or run standalone PyTorch examples of distributed training."""
+"""List, copy or run PyTorch examples of distributed training, or check your own script."""
 
 import argparse
 import importlib.util
@@ -73,7 +73,17 @@ def run(folder: Path, arguments: list[str]) -> NoReturn:
     os.execvpe("bash", command, os.environ | {"PYTHON": sys.executable})
 
 
+def check(arguments: list[str]) -> NoReturn:
+    os.execv(
+        sys.executable, [sys.executable, str(locate("script_checker") / "check.py"), *arguments]
+    )
+
+
 def main() -> None:
+    if sys.argv[1:2] == [
+        "check"
+    ]:  # Before argparse, which would take the checker's flags for ours.
+        check(sys.argv[2:])
     parser = Parser("distributed-examples", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("list", help="show the examples")
@@ -90,6 +100,7 @@ def main() -> None:
     runner.add_argument(
         "arguments", nargs=argparse.REMAINDER, default=[], help="[SCRIPT] [PROCESSES] [ARGS...]"
     )
+    commands.add_parser("check", help="run your training script on the CPU, and say what is wrong")
     args = parser.parse_args()
 
     if args.command == "list":

@@ -18,6 +18,12 @@ def check(trials: Trials) -> Verdict:
                 "Call optimizer.zero_grad() between a step and the next backward()",
                 step.where,
             )
+        if step.not_finite and step.unfilled and trial.all("emptied"):
+            return fault(
+                f"{some(step.unfilled)} had no values, so the first gradient was not finite",
+                "After to_empty(), initialise or load every weight and every buffer",
+                trial.where("emptied"),
+            )
         if step.not_finite:
             return fault(
                 f"at step {step.step}, the gradient of {some(step.not_finite)} was not finite",

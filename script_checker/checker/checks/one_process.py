@@ -5,6 +5,7 @@ import statistics
 
 from ..plan import Trials
 from ..records import Record, Trial
+from . import replicas
 from .verdict import Verdict, cannot_compare_ranks, fault, not_checked, ok
 
 TOLERANCE = 0.003
@@ -38,6 +39,8 @@ def check(trials: Trials) -> Verdict:
         return not_checked("the gradients are zero, or not finite")
     if error <= (HALF_PRECISION_TOLERANCE if is_half else TOLERANCE):
         return check_rates(many, one, steps, error)
+    if replicas.check(trials).status == "not checked":
+        return not_checked("the ranks keep weights of their own. See `replicas`")
     if reason := obstacle(many, one, steps):
         return not_checked(reason)
     return explain(many, max(comparisons, key=largest_error))

@@ -72,7 +72,8 @@ def drifted(trial: Trial, steps: list[tuple[Record, ...]], names: list[str]) -> 
         is_same_optimizer = records[0].optimizer == first.optimizer
         if is_same_optimizer and not unequal([step.before for step in records]):
             return not_checked(
-                f"{evidence}, but they are equal again before step {records[0].step}, as in local SGD"
+                f"{evidence}, but they are equal again before step {records[0].step}, as in "
+                "local SGD"
             )
 
     calls = [call for call in trial.training_calls(0) if call.step == first.step - 1]

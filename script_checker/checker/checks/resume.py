@@ -7,11 +7,12 @@ from .verdict import Verdict, did_not_see, fault, not_checked, ok
 FIXES = {
     "crash": "Mend the code that loads a save",
     "start": "Load the newest save at the start. If a flag does that, write it as {resumed:FLAG}",
-    "position": "Save the step or epoch that comes next, and go on from that place in the data",
+    "position": "Save the step or epoch that comes next, and go on from that place in the data. If "
+    "batches are drawn at random, save the random state too",
     "samples": "Seed the order and the augmentation from the epoch, or save the random state",
     "rate": "Save and load the scheduler, or compute the rate from the saved step",
     "optimizer state": "Save and load optimizer.state_dict(), and load it on every rank",
-    "random state": "Seed from the step and the rank, or save every rank's CPU and GPU random state",
+    "random state": "Seed from the step and the rank, or save each rank's CPU and GPU generators",
     "weights": "Save every weight in full precision, and load it on every rank",
     "gradient": "Save whatever else the loss depends on, such as a counter or a running average",
 }
@@ -23,7 +24,7 @@ def check(trials: Trials) -> Verdict:
     trial = trials.as_written
     restart = trials.killed_in_step or trials.killed_in_save
     if restart is None:
-        return not_checked(did_not_see(trial, "training after a save"))
+        return not_checked(did_not_see(trial, "a step after a save"))
     if not restart.is_repeatable():
         return not_checked("two runs differ even without a kill. Seed every random generator")
 

@@ -1,4 +1,4 @@
-"""Ranks that share a data set get different samples, and a shuffled order changes with the epoch."""
+"""Ranks that share a data set get different samples, and a shuffled order changes each epoch."""
 
 import itertools
 
@@ -27,7 +27,7 @@ def check(trials: Trials) -> Verdict:
             return fault(
                 f"ranks {first} and {second} {evidence}",
                 "Shuffle with one seed on all ranks and give each its own part, as "
-                "DistributedSampler does. If batches are drawn at random, seed each rank differently",
+                "DistributedSampler does. For batches drawn at random, seed each rank differently",
                 where,
             )
     return check_epochs(trial, ranks[0], trials.as_written)

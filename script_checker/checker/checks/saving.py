@@ -30,18 +30,23 @@ def check(trials: Trials) -> Verdict:
 def several_writers(trial: Trial) -> Verdict | None:
     writers = defaultdict(set)
     for record in trial.records:
-        # Ranks may share a log that they append to, and a lock file.
-        replaces = record.kind == "write" and record.truncates and not record.path.endswith("lock")
-        if replaces or (record.kind == "rename" and record.checkpoint):
+        if is_meant_to_be_kept(record):
             writers[record.path].add(record.rank)
             ranks = sorted(writers[record.path] - {None})
             if len(ranks) > 1:
                 return fault(
-                    f"ranks {ranks[0]} and {ranks[1]} both write {record.path}, and can mix their bytes",
+                    f"ranks {ranks[0]} and {ranks[1]} both write {record.path}",
                     "Write on rank 0 only, or put the rank in the name",
                     record.where,
                 )
     return None
+
+
+def is_meant_to_be_kept(record: Record) -> bool:
+    """Ranks may share a log that they append to, and a library's own files, such as locks."""
+    if record.kind == "write":
+        return record.truncates and (record.checkpoint or not record.by_library)
+    return record.kind == "rename" and record.checkpoint
 
 
 def destroyed_too_early(trial: Trial) -> Verdict | None:

@@ -58,6 +58,6 @@ def did_not_see(trial: Trial, what: str) -> str:
         steps = max(2 * batches + 10, 2 * trial.length)
         epoch = f", where an epoch has {batches} batches"
     return (
-        f"{trial.length} steps went by without {what}{epoch}. Give the checker --steps {steps}, or "
-        "give the script less data or shorter intervals"
+        f"{trial.length} steps went by without {what}{epoch}. If it has one, give the checker "
+        f"--steps {steps}, or give the script less data or shorter intervals"
     )

@@ -1,7 +1,8 @@
-"""Tell the script that there are GPUs, and record which it asks for. Its tensors stay on the CPU."""
+"""Tell the script that there are GPUs, and record which it asks for. Tensors stay on the CPU."""
 
 import contextlib
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -31,6 +32,7 @@ ANSWERS = {
     "memory_reserved": 0,
     "max_memory_allocated": 0,
     "max_memory_reserved": 0,
+    "memory_stats": defaultdict(int),
     "mem_get_info": (MEMORY, MEMORY),
     "get_memory_info": (MEMORY, MEMORY),
     "get_device_name": PROPERTIES.name,

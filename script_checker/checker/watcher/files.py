@@ -83,6 +83,7 @@ def writing(name: Any, truncates: bool, is_checkpoint: bool = False) -> None:
         truncates=truncates,
         overwrites=truncates and has_content,
         checkpoint=number,
+        by_library=journal.called_by_library(),
     )
     if journal.settings.kill_in_write == [journal.rank, number]:
         unwatched.append(path)

@@ -91,7 +91,8 @@ def init_process_group(original: Callable[..., None], *args: Any, **kwargs: Any)
     given, changed = with_gloo(original, args, kwargs)
     backend = str(given.get("backend") or "nccl").lower()
     is_early = "nccl" in backend and not cuda.is_chosen() and given.get("device_id") is None
-    by_user = journal.users_file(journal.caller().f_code.co_filename) is not None
+    # Accelerate, for one, sets the device straight afterwards, which its user cannot change.
+    by_user = not journal.called_by_library()
     original(**changed)
     journal.rank = dist.get_rank()
     os.environ[RANK_VARIABLE] = str(journal.rank)  # For its loader workers.

@@ -75,3 +75,13 @@ def caller() -> FrameType:
     while frame.f_globals.get("__name__", "").startswith("checker.watcher") and frame.f_back:
         frame = frame.f_back
     return frame
+
+
+def called_by_library() -> bool:
+    """Whether an installed package lies between the user's code and the watcher."""
+    frame: FrameType | None = caller()
+    while frame is not None and not users_file(frame.f_code.co_filename):
+        if PACKAGE_DIRECTORIES & set(Path(frame.f_code.co_filename).parts):
+            return True
+        frame = frame.f_back
+    return False

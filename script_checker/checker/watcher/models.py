@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import re
 import threading
 import weakref
@@ -40,7 +41,7 @@ def named_weights() -> dict[str, nn.Parameter]:
             name = WRAPPER_NAMES.sub("", name)
             if weight not in seen:
                 seen.add(weight)
-                named[name if number == 1 else f"{name} of model {number}"] = weight
+                named[f"{name} of model {number}" if name in named else name] = weight
     return named
 
 
@@ -109,5 +110,16 @@ def report_gradient(output: Any, model: nn.Module, number: int) -> None:
             tensor.register_hook(arrived)
 
 
+def to_empty(original: Callable[..., nn.Module], module: nn.Module, **kwargs: Any) -> nn.Module:
+    """New memory holds anything. NaN in its place shows what the script then fails to fill."""
+    original(module, **kwargs)
+    for tensor in [*module.parameters(), *module.buffers()]:
+        if tensor.is_floating_point():
+            hashes.local(tensor).fill_(math.nan)
+    journal.record("emptied")
+    return module
+
+
 def install() -> None:
+    wrap(nn.Module, "to_empty", to_empty)
     wrap(nn.Module, "__call__", call)

@@ -105,6 +105,7 @@ def observe(optimizer: Optimizer) -> None:
         not_finite=[
             name for name, norm in norms.items() if not (math.isfinite(norm) or is_skipped)
         ],
+        unfilled=unfilled() if journal.step == 0 else [],
         stale=stale,
         left_out=left_out(),
         drew=bool(at_first_call and generators.drawn_since(at_first_call)),
@@ -113,6 +114,12 @@ def observe(optimizer: Optimizer) -> None:
         unwrapped=unwrapped(weights),
     )
     reference.at_gradients(gradients)
+
+
+def unfilled() -> list[str]:
+    buffers = {name: b for model in models.trained for name, b in model.named_buffers()}
+    tensors = models.named_weights() | buffers
+    return [name for name, tensor in tensors.items() if hashes.local(tensor).isnan().any()]
 
 
 def norm_type(gradient: torch.Tensor) -> torch.dtype:

@@ -1,4 +1,9 @@
-"""DDP under torchrun, for CUDA: a DataLoader, a scheduler, and a snapshot after each epoch."""
+"""A script to try the checker on. It passes all ten checks until you break it.
+
+    python check.py sample/train.py {share:24}
+
+It is written for CUDA and NCCL, as most are. Its argument is the batch size of each rank.
+"""
 
 import os
 import sys
@@ -22,7 +27,7 @@ labels = torch.randint(4, (293,))
 points = torch.randn(4, 10)[labels] + torch.randn(293, 10)
 train = TensorDataset(points[:192], labels[:192])
 test = TensorDataset(points[192:], labels[192:])
-sampler = DistributedSampler(train)
+sampler: DistributedSampler = DistributedSampler(train)
 loader = DataLoader(train, batch_size, sampler=sampler, pin_memory=True)
 test_loader = DataLoader(test, batch_size, sampler=range(rank, len(test), world_size))
 

@@ -1,0 +1,122 @@
+"""script_checker's command line, its failures, and what it says when it cannot check."""
+
+import pytest
+
+from harness.checker import CHECK, check, with_status
+from harness.planted import SAMPLE, SHARE, write_script
+
+MISTAKES = {
+    "no script": (["torchrun", "train.py"], "no file torchrun"),
+    "share": (["--processes", 3, SAMPLE, "--size={share:64}"], "{share:64} needs a number that 3"),
+    "steps": (["--steps", 1, SAMPLE], "--steps"),
+    "processes": (["--processes", 0, SAMPLE], "--processes"),
+    "timeout": (["--timeout", "nan", SAMPLE], "--timeout"),
+    "report over a file": (["--json", SAMPLE, SAMPLE], "not an earlier report"),
+    "report nowhere": (["--json", "missing/report.json", SAMPLE], "cannot write"),
+}
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_a_mistake_gets_one_line(mistake, launch):
+    words, cause = MISTAKES[mistake]
+    assert launch.python(CHECK, *words).refuses(cause).status == 2
+
+
+def test_a_crash_gets_the_scripts_own_traceback(launch, tmp_path):
+    edits = {"        optimizer.step()": "        optimizer.step()\n        1 / (rank - 1)"}
+    job, report = check(launch, write_script(tmp_path / "project", "contrastive", edits))
+    assert job.refuses("the script failed").status == 2
+    assert 'File "train.py"' in job.output and "ZeroDivisionError" in job.output
+    assert "Connection" not in job.output  # Rank 0's error, from losing its peer.
+    assert len(with_status(report, "not checked")) == 10
+
+
+def test_a_script_that_trains_nothing_does_not_pass(launch, tmp_path):
+    (tmp_path / "idle.py").write_text("print('No data, so nothing to do.')")
+    job, report = check(launch, tmp_path / "idle.py")
+    assert job.refuses("without a step").status == 2 and "No data" in job.output
+    assert not with_status(report, "ok")
+
+
+def test_arguments_stay_text_and_the_scripts_modules_are_its_own(launch, tmp_path):
+    words = ["a b", "$(touch x)", "{not ours}", "--steps"]
+    start = f"import sys, checker, check\nassert sys.argv[2:] == {words} and checker.X == check.X\n"
+    start += "assert sys.argv[1] == __import__('os').environ['WORLD_SIZE']\n"
+    script = write_script(
+        tmp_path / "a project", "contrastive", {"import torch\n": f"{start}import torch\n"}
+    )
+    for name in ("checker.py", "check.py"):
+        script.with_name(name).write_text("X = 1")
+    job, report = check(launch, script, "{processes}", *words, flags=["--processes", 3])
+    assert job.status == 0 and "3 ranks" in report["one_process"]["detail"]
+
+
+def test_it_says_which_flag_gets_further(launch, tmp_path):
+    script = write_script(tmp_path / "project", "loader", {"start, 4)": "start, 10**9)"})
+    job, report = check(launch, script, 4, flags=["--steps", 10])
+    assert job.status == 0 and with_status(report, "ok") == {
+        *("device", "collectives", "learning", "replicas", "randomness")
+    }
+    assert "{share:" in report["one_process"]["detail"]
+    for name in ("samples", "evaluation", "saving", "resume"):
+        assert "--steps 58" in report[name]["detail"]
+
+    job, report = check(launch, script, "{share:8}", flags=["--steps", 58])
+    assert len(with_status(report, "ok")) == 10
+
+
+def test_a_flag_for_the_run_after_a_kill(launch, tmp_path):
+    edits = {'os.path.exists("snapshot.pt")': '"--resume" in sys.argv'}
+    script = write_script(tmp_path / "project", "loader", edits)
+    job, report = check(launch, script, *SHARE, "{resumed:--resume}")
+    assert job.status == 0 and report["resume"]["status"] == "ok"
+
+
+UNCERTAIN = {
+    "noise in the model": (
+        "contrastive",
+        {"queries @": "(queries + torch.randn_like(queries)) @"},
+        "one_process",
+        "random numbers",
+    ),
+    "no seed": (
+        "windows",
+        {
+            "torch.manual_seed(1 + rank)\n": "",
+            '    torch.set_rng_state(state["random"][rank][0])\n': "",
+        },
+        "resume",
+        "sets no seed",
+    ),
+    "entropy": (
+        "loader",
+        {"torch.manual_seed(epoch * world_size + rank)": "torch.seed()"},
+        "resume",
+        "differ even without a kill",
+    ),
+    "rate scaled on purpose": (
+        "contrastive",
+        {"(), 0.1)": "(), 0.1 * world_size)"},
+        "one_process",
+        "lr 0.2 on 2 ranks",
+    ),
+    "local SGD": (
+        "by_hand",
+        {
+            "dist.all_reduce(weight.grad)\n            weight.grad /= world_size": "pass",
+            "    total =": "    for weight in student.parameters():\n"
+            "        dist.all_reduce(weight.data, dist.ReduceOp.AVG)\n    total =",
+        },
+        "replicas",
+        "equal again",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", UNCERTAIN)
+@pytest.mark.ci_cases("noise in the model", "no seed", "local SGD")
+def test_what_may_be_meant_is_neither_ok_nor_a_fault(case, launch, tmp_path):
+    name, edits, uncertain, reason = UNCERTAIN[case]
+    job, report = check(launch, write_script(tmp_path / "project", name, edits), *SHARE)
+    assert report[uncertain]["status"] == "not checked" and reason in report[uncertain]["detail"]
+    assert job.status == 0
