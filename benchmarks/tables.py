@@ -136,9 +136,9 @@ def checker(runs: Runs) -> str:
             rows.append([f"`{name}`", *seconds, spread(multiples, 1)])
     short, long = runs["memory"]
     memory = (
-        f"A watched rank's memory peaks at {short['peak_mb']:.0f} MB after {short['steps']:,} steps "
-        f"and at {long['peak_mb']:.0f} MB after {long['steps']:,}. Its model has a million "
-        f"weights, and it adds {long['record_bytes']:,.0f} bytes of records a step."
+        f"A watched rank's memory peaks at {short['peak_mb']:.0f} MB after {short['steps']:,} "
+        f"steps and at {long['peak_mb']:.0f} MB after {long['steps']:,}. Its model has a "
+        f"million weights, and it adds {long['record_bytes']:,.0f} bytes of records a step."
     )
     header = "Script | One plain launch, s | All checks, s | As a multiple"
     return f"{table(header, rows)}\n\n{memory}"

@@ -33,7 +33,7 @@ def name(path):
 
 def shortened(words, folder):
     script = next((word for word in words if word.endswith(".py")), None)
-    if folder.name == "script_checker":
+    if script and script.endswith("check.py"):
         return words
     if words[0] == "bash" and not script:
         script = re.search(r"read_arguments (\S+)", (folder / words[1]).read_text())[1]

@@ -321,7 +321,7 @@ FAULTS = {
     "sharded optimizer loads as empty": Fault(
         "sharded",
         {
-            "get_state_dict(model, optimizer)\n    dcp.load": "model.state_dict(), {}\n    dcp.load",
+            "    dcp.load(": "    optimizer.state.clear()\n    moments = {}\n    dcp.load(",
             "    set_state_dict(": "    # set_state_dict(",
         },
         "resume",
