@@ -75,7 +75,7 @@ def test_a_flag_for_the_run_after_a_kill(launch, tmp_path):
 UNCERTAIN = {
     "noise in the model": (
         "contrastive",
-        {"queries @": "(queries + torch.randn_like(queries)) @"},
+        {"queries @": "(queries + torch.randn(queries.shape)) @"},
         "one_process",
         "random numbers",
     ),
@@ -99,6 +99,24 @@ UNCERTAIN = {
         {"(), 0.1)": "(), 0.1 * world_size)"},
         "one_process",
         "lr 0.2 on 2 ranks",
+    ),
+    "a layer cut off": (
+        "by_hand",
+        {"student(inputs) -": "student[2](student[:2](inputs).detach()) -"},
+        "learning",
+        "no gradient reached",
+    ),
+    "a milestone that was not reached": (
+        "loader",
+        {"1 / (1 + epoch)": "0.1 ** (epoch // 30)", "scheduler.load_state_dict(": "print("},
+        "resume",
+        "last_epoch is [0]",
+    ),
+    "never in training mode": (
+        "loader",
+        {"    model.train()\n": "    model.eval()\n"},
+        "evaluation",
+        "Unless you meant that",
     ),
     "local SGD": (
         "by_hand",

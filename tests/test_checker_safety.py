@@ -47,7 +47,7 @@ def test_a_script_is_stopped_before_it_harms_a_file(harm, launch, tmp_path):
     code, words = HARMS[harm]
     script = ending_with(code, tmp_path)
     before = everything_in(tmp_path / "home")
-    job, report = check(launch, script, env={"PROJECT": script.parent})
+    job, report = check(launch, script, env={"PROJECT": script.parent, "TORCH_HOME": tmp_path})
     assert job.refuses("was stopped", words).status == 2
     assert len(with_status(report, "not checked")) == 10
     assert everything_in(tmp_path / "home") == before

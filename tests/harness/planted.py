@@ -22,7 +22,7 @@ RIGHT = {
     "sharded": ([], f"{ALWAYS} device one_process saving resume"),
     "adversarial": ([], f"{ALWAYS} randomness one_process saving resume"),
     "contrastive": ([], f"{ALWAYS} one_process"),
-    "by_hand": ([], f"{ALWAYS} one_process"),
+    "by_hand": ([], "collectives learning replicas one_process"),
     "stream": ([], f"{ALWAYS} one_process"),
     "padded": (SHARE, f"{ALWAYS} device randomness one_process"),
     "with_accelerate": (SHARE, EVERY.replace("evaluation", "")),
@@ -165,7 +165,7 @@ FAULTS = {
         "loader",
         {"    scheduler.step()": "    if rank == 0:\n        scheduler.step()"},
         "replicas",
-        "different rates",
+        "different learning rates",
         "LambdaLR",
         also="resume",
     ),
@@ -198,6 +198,20 @@ FAULTS = {
         "in common",
         "get_batch()",
         "randomness",
+    ),
+    "every worker reads the whole stream": Fault(
+        "stream",
+        {"Lines(), 12 // dist.get_world_size())": "Lines(), 6, num_workers=2)"},
+        "samples",
+        "the one before",
+        "DataLoader(",
+    ),
+    "same noise": Fault(
+        "contrastive",
+        {"queries @": "(queries + torch.randn_like(queries)) @"},
+        "randomness",
+        "the same noise",
+        "randn_like",
     ),
     "same dropout masks": Fault(
         "loader", {"epoch * world_size + rank": "epoch"}, "randomness", "dropout masks", "model(x"

@@ -36,8 +36,10 @@ def check(trials: Trials) -> Verdict:
         return not_checked("no two processes made a collective")
     count = len(trial.all("collective", 0))
     if trial.outcome == "finished":
-        return ok(f"{count:,} match on all ranks, and the job ends")
-    return ok(f"{count:,} match on all ranks. The job was stopped before its end")
+        return ok(f"all ranks made the same {count:,} collective calls, and the job ends")
+    return ok(
+        f"all ranks made the same {count:,} collective calls. The job was stopped before its end"
+    )
 
 
 def swapped(trial: Trial) -> dict[int, Record] | None:

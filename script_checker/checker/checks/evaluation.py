@@ -1,5 +1,6 @@
 """The model is in evaluation mode, and no sample is scored twice to even out the shares."""
 
+import itertools
 from collections import defaultdict
 
 from ..plan import Trials
@@ -21,7 +22,7 @@ def check(trials: Trials) -> Verdict:
                 "Call model.eval() first, and give functional dropout training=self.training",
                 call.where,
             )
-    if verdict := left_in_evaluation_mode(trial, calls[-1].step):
+    if verdict := left_in_evaluation_mode(trial, calls):
         return verdict
 
     for loader in (call.loader for call in calls if call.loader):
@@ -64,33 +65,45 @@ def evaluation_calls(trial: Trial) -> list[Record]:
         if call.model in models and not is_probe and not is_skipped_step:
             by_line[call.where].append(call)
 
-    found = []
-    for calls in by_line.values():
-        steps = {call.step for call in calls}
-        # Such as a GAN's generator while the discriminator trains, or a teacher.
-        is_part_of_training = len(steps) > max(2, trial.length / 3)
-        if not is_part_of_training:
-            found.extend(calls)
-    return sorted(found, key=lambda call: call.step)
+    trained_on = {sample for call in training for sample in call.samples}
+    found = [
+        calls for calls in by_line.values() if not is_part_of_training(calls, trial, trained_on)
+    ]
+    return sorted(itertools.chain.from_iterable(found), key=lambda call: call.step)
+
+
+def is_part_of_training(calls: list[Record], trial: Trial, trained_on: set[str]) -> bool:
+    """Such as a teacher, or a GAN's generator while the discriminator trains.
+
+    Those run at most steps. A frequent evaluation does too, but always on the same held-out inputs.
+    """
+    by_step: dict[int, set[str]] = defaultdict(set)
+    for call in calls:
+        by_step[call.step].update(call.samples)
+    first, *later = by_step.values()
+    is_held_out = all(samples <= first for samples in later) and not first & trained_on
+    return len(by_step) > max(2, trial.length / 3) and not is_held_out
 
 
 def place_of(call: Record) -> tuple[str, str | None]:
     return call.where, call.loader["dataset"] if call.loader else None
 
 
-def left_in_evaluation_mode(trial: Trial, evaluated_at: int) -> Verdict | None:
-    calls = trial.training_calls(0)
-    for model in {call.model for call in calls if call.active_layers}:
-        own = [call for call in calls if call.model == model]
-        last_in_training = max(call.step for call in own if call.active_layers)
-        later = [call for call in own if call.step > last_in_training]
-        if len(later) > 2 and later[0].step <= evaluated_at and not later[-1].training:
-            return fault(
-                f"from step {later[0].step + 1} on, the model trained in evaluation mode, without "
-                "its dropout or batch statistics",
-                "Call model.train() after each evaluation",
-                later[0].where,
-            )
+def left_in_evaluation_mode(trial: Trial, evaluations: list[Record]) -> Verdict | None:
+    evaluated = {(call.model, call.step) for call in evaluations}
+    calls = [call for call in trial.training_calls(0) if call.has_modes]
+    in_training_mode = {(call.model, call.step) for call in calls if call.training}
+    for call in calls:
+        this_and_next = {(call.model, call.step), (call.model, call.step + 1)}
+        if (call.model, call.step) not in evaluated or this_and_next & in_training_mode:
+            continue
+        evidence = (
+            f"from step {call.step + 1}, the model trained in evaluation mode, without its dropout "
+            "or batch statistics"
+        )
+        if any(model == call.model for model, _ in in_training_mode):
+            return fault(evidence, "Call model.train() after each evaluation", call.where)
+        return not_checked(f"{evidence}. Unless you meant that, call model.train()", call.where)
     return None
 
 

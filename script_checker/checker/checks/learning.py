@@ -27,7 +27,7 @@ def check(trials: Trials) -> Verdict:
         if step.not_finite:
             return fault(
                 f"at step {step.step}, the gradient of {some(step.not_finite)} was not finite",
-                "Look for NaN in the data, a log or a division at zero, or too high a rate",
+                "Look for NaN in the data, a log or division at zero, or too high a learning rate",
                 trial.where("backward"),
             )
     if trial.length < 2:
@@ -45,7 +45,23 @@ def check(trials: Trials) -> Verdict:
             "requires_grad_(False)",
             trial.where("optimizer"),
         )
+    if names := [name for name in steps[-1].unreached if never_reached(name, steps)]:
+        return not_checked(
+            f"no gradient reached {some(names)}. That is right only if the loss is not meant to "
+            "use them. Look for a detach(), or freeze them",
+            trial.where("optimizer"),
+        )
+    last_change = max(step.step for step in steps if step.before != step.after)
+    if trial.length - last_change > 2:
+        return not_checked(
+            f"after step {last_change} the weights no longer change. Look at the learning rate",
+            steps[-1].where,
+        )
     return ok(f"in {trial.length} steps, gradients are finite, are cleared, and change the weights")
+
+
+def never_reached(name: str, steps: list[Record]) -> bool:
+    return all(name in step.unreached for step in steps if name in step.before)
 
 
 def without_steps(trial: Trial) -> Verdict:
@@ -77,10 +93,10 @@ def idle_optimizer(trial: Trial, steps: list[Record]) -> Verdict | None:
             "call zero_grad() between backward() and step()",
             trial.where("backward", "step"),
         )
-    if len(steps) > trial.processes and all(step.before == step.after for step in steps):
+    if all(step.before == step.after for step in steps):
         return fault(
-            f"no step changed the weights, and the highest rate was {max(steps[-1].rates):g}",
-            "Look at the rate and its schedule",
+            f"no step changed the weights, and the learning rate was {max(steps[-1].rates):g}",
+            "Look at its schedule",
             steps[0].where,
         )
     return None

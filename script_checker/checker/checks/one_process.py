@@ -32,13 +32,17 @@ def check(trials: Trials) -> Verdict:
     steps = [comparison.step for comparison in comparisons]
     if len(set(samples_in(one, steps))) == 1:
         return not_checked("without random numbers, the Dataset gives one sample only")
-    # The median, because rounding can tip a ReLU or a maximum at one step.
-    error = statistics.median_high(largest_error(comparison)[0] for comparison in comparisons)
-    is_half = many.all("step")[-1].half_precision
-    if math.isnan(error) or all(total_norms(c) == (0, 0) for c in comparisons):
+    errors = [largest_error(comparison)[0] for comparison in comparisons]
+    tolerance = HALF_PRECISION_TOLERANCE if many.all("step")[-1].half_precision else TOLERANCE
+    if any(map(math.isnan, errors)) or all(total_norms(c) == (0, 0) for c in comparisons):
         return not_checked("the gradients are zero, or not finite")
-    if error <= (HALF_PRECISION_TOLERANCE if is_half else TOLERANCE):
-        return check_rates(many, one, steps, error)
+    if max(errors) <= tolerance:
+        return check_rates(many, one, steps, max(errors))
+    if statistics.median_high(errors) <= tolerance and max(errors) <= 10 * tolerance:
+        return not_checked(
+            f"one step's gradients differ by {max(errors):.1%}, which rounding at a ReLU or a "
+            "maximum could explain. Try another seed or batch size"
+        )
     if replicas.check(trials).status == "not checked":
         return not_checked("the ranks keep weights of their own. See `replicas`")
     if reason := obstacle(many, one, steps):
@@ -102,7 +106,8 @@ def check_rates(many: Trial, one: Trial, steps: list[int], error: float) -> Verd
                 many.where("scheduler", "optimizer"),
             )
     return ok(
-        f"{many.processes} ranks have its gradients within {error:.0e}, in {len(steps)} steps"
+        f"in {len(steps)} steps, {many.processes} ranks' gradients match one process's within "
+        f"{error:.0e}"
     )
 
 
@@ -128,7 +133,7 @@ def explain(many: Trial, comparison: Record) -> Verdict:
             fix = "all_gather carries no gradient. Use torch.distributed.nn.functional.all_gather"
             return fault(evidence, fix, record.where)
     if is_scaled:
-        fix = "DDP and FSDP average the ranks' gradients, so give them the mean loss of each rank"
+        fix = "Average over the samples and over the ranks, once each. DDP and FSDP do the second"
     elif calls[-1].averaging in ("bypassed", "no_sync"):
         fix = "DDP did not average this step. See `replicas`"
     else:

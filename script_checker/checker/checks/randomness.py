@@ -16,6 +16,7 @@ def check(trials: Trials) -> Verdict:
     calls = [call for call in trial.training_calls() if call.step > 0]
     datasets = {call.loader["dataset"] for call in calls if call.loader}
     masks = [call for call in calls if call.drawn]
+    noise = [draw for draw in trial.all("noise") if draw.step > 0]
     fetches = [fetch for fetch in trial.all("augmentation") if fetch.dataset in datasets]
 
     if found := same_numbers(masks, lambda call: f"rank {call.rank}"):
@@ -25,6 +26,10 @@ def check(trials: Trials) -> Verdict:
             "Once the model is built, call torch.manual_seed(seed + rank)",
             masks[0].where,
         )
+    if found := same_numbers(noise, lambda draw: f"rank {draw.rank}"):
+        places, _ = found
+        fix = "Once the model is built, call torch.manual_seed(seed + rank)"
+        return fault(f"{places} drew the same noise", fix, noise[0].where)
     if found := same_numbers(fetches, place_of_fetch):
         places, generator = found
         fix = (
@@ -36,12 +41,9 @@ def check(trials: Trials) -> Verdict:
             fix = f"Seed {generator}'s generator differently in each rank and each worker"
         return fault(f"{places} drew the same random numbers in the Dataset", fix, fetches[0].where)
 
-    if masks and fetches:
-        return ok("each process draws its own random numbers, in the model and in the Dataset")
-    if masks or fetches:
-        return ok(
-            f"each process draws its own random numbers in the {'model' if masks else 'Dataset'}"
-        )
+    sources = {"in the model": masks, "as noise": noise, "in the Dataset": fetches}
+    if seen := [source for source, draws in sources.items() if draws]:
+        return ok(f"each process draws its own random numbers {' and '.join(seen)}")
     return not_checked("neither the model nor a map-style Dataset drew random numbers in training")
 
 
@@ -53,13 +55,14 @@ def place_of_fetch(fetch: Record) -> str:
 
 def same_numbers(draws: list[Record], place_of: Callable[[Record], str]) -> tuple[str, str] | None:
     """Two processes whose generator often ends in the same state, and that generator."""
-    states: dict[str, dict[str, set[int]]] = defaultdict(lambda: defaultdict(set))
+    states: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     for draw in draws:
         for generator, state in draw.drawn.items():
-            states[generator][place_of(draw)].add(state)
+            states[generator][place_of(draw)].append(state)
     for generator, places in states.items():
         for first, second in itertools.combinations(sorted(places), 2):
-            # Not once only: a Dataset may seed by the index, and a sampler repeat an index.
-            if len(places[first] & places[second]) >= len(places[first]) / 4:
+            same = [a == b for a, b in zip(places[first], places[second], strict=False)]
+            # Not once only: a Dataset may seed by the index, and two ranks meet the same index.
+            if sum(same) >= len(same) / 4:
                 return f"{first} and {second}", generator
     return None

@@ -32,7 +32,7 @@ def check(trials: Trials) -> Verdict:
         if len({tuple(step.rates) for step in records}) > 1 and not trial.all("model parallel"):
             rates = ", ".join(f"{step.rates[0]:g}" for step in records)
             return fault(
-                f"at step {number + 1} the ranks had different rates: {rates}",
+                f"at step {number + 1} the ranks had different learning rates: {rates}",
                 "Step the scheduler on every rank, and all-reduce any score that it reads",
                 trial.where("scheduler") or records[0].where,
             )
@@ -90,7 +90,10 @@ def drifted(trial: Trial, steps: list[tuple[Record, ...]], names: list[str]) -> 
         fix = "DDP does not see these weights. Put them in the model before it is wrapped"
         return fault(evidence, fix, first.where)
     if len({step.gradients for step in steps[0]}) > 1:
-        fix = "Their gradients differ. Call the DDP model, and treat gradients alike on all ranks"
+        fix = (
+            "Their gradients differ. DDP averages only those of weights that required one when it "
+            "was built. Wrap the model again after unfreezing, and clip alike on all ranks"
+        )
         return fault(evidence, fix, first.where)
     fix = "Their gradients are equal. Give every rank the same optimizer state and weights"
     return fault(evidence, fix, first.where)

@@ -10,7 +10,7 @@ FIXES = {
     "position": "Save the step or epoch that comes next, and go on from that place in the data. If "
     "batches are drawn at random, save the random state too",
     "samples": "Seed the order and the augmentation from the epoch, or save the random state",
-    "rate": "Save and load the scheduler, or compute the rate from the saved step",
+    "rate": "Save and load the scheduler, or compute lr from the saved step",
     "optimizer state": "Save and load optimizer.state_dict(), and load it on every rank",
     "random state": "Seed from the step and the rank, or save each rank's CPU and GPU generators",
     "weights": "Save every weight in full precision, and load it on every rank",
@@ -23,6 +23,8 @@ LEFT_TO_CHANCE = ("samples", "random state", "gradient")
 def check(trials: Trials) -> Verdict:
     trial = trials.as_written
     restart = trials.killed_in_step or trials.killed_in_save
+    if not saves.save_steps(trial):
+        return not_checked(did_not_see(trial, "a save"))
     if restart is None:
         return not_checked(did_not_see(trial, "a step after a save"))
     if not restart.is_repeatable():
@@ -53,5 +55,14 @@ def check(trials: Trials) -> Verdict:
             "script sets no seed, so any two runs would differ. Call torch.manual_seed"
         )
     restored = restart.restored_step()
+    expected = trial.all("step", 0)[restored].schedules
+    actual = restart.rerun.all("step", 0)[0].schedules
+    if expected != actual:
+        return not_checked(
+            f"the steps that were watched agree, but the scheduler's last_epoch is {actual} after "
+            f"the kill, and {expected} in the unbroken run. Save and load it, or later learning "
+            "rates may differ",
+            trial.where("scheduler"),
+        )
     compared = min(restart.rerun.length, trial.length - restored)
     return ok(f"resumed from step {restored}, it takes the unbroken run's next {compared} steps")

@@ -30,6 +30,14 @@ def check(trials: Trials) -> Verdict:
                 "DistributedSampler does. For batches drawn at random, seed each rank differently",
                 where,
             )
+    loaded = [call.loaded for call in trial.training_calls(0) if call.loaded]
+    repeats = sum(first == second for first, second in itertools.pairwise(loaded))
+    if len(loaded) / 3 <= repeats < len(loaded) - 2 and len(set(loaded[0])) > 3:
+        return fault(
+            f"{repeats} of the loader's {len(loaded)} batches were the same as the one before",
+            "Each worker runs the whole IterableDataset. Split it by get_worker_info() too",
+            where,
+        )
     return check_epochs(trial, ranks[0], trials.as_written)
 
 
@@ -90,7 +98,10 @@ def check_epochs(trial: Trial, batches: Batches, as_written: Trial) -> Verdict:
                     "Call sampler.set_epoch(epoch) before each epoch, or add the epoch to the seed",
                     later.where,
                 )
-        return ok(f"{so_far}. The order repeats every {period} steps, with no new shuffle between")
+        return not_checked(
+            f"{so_far}, but their order repeats every {period} steps. That is right only if the "
+            "data is not meant to be shuffled"
+        )
 
     loaders = [call.loader for call in trial.training_calls(0) if call.loader and call.step > 0]
     if len(until_first_repeat(batches)) < sum(map(len, batches)):
@@ -98,7 +109,7 @@ def check_epochs(trial: Trial, batches: Batches, as_written: Trial) -> Verdict:
     if len({loader["number"] for loader in loaders}) > 1 or len({s.step for s in shuffles}) > 2:
         return not_checked(
             "no input came twice, not even in a second epoch, so samples cannot be told from "
-            "their augmentation. Turn that off"
+            "their augmentation or packing. Turn that off"
         )
     if (loaders or shuffles) and as_written.outcome != "finished":
         return not_checked(f"{so_far}, but {did_not_see(as_written, 'a second epoch')}")

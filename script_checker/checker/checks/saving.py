@@ -8,7 +8,7 @@ from ..plan import Trials
 from ..records import Record, Trial
 from .verdict import Verdict, did_not_see, fault, not_checked, ok
 
-ATOMIC = "Write under another name, and then call os.replace"
+ATOMIC = "Write to a new file or directory, and rename it once it is complete"
 
 
 def check(trials: Trials) -> Verdict:
@@ -58,7 +58,7 @@ def destroyed_too_early(trial: Trial) -> Verdict | None:
             if record.overwrites:
                 evidence = f"the save of step {record.step} writes straight over {record.path}"
                 return fault(
-                    f"{evidence}, so a kill during it leaves neither", ATOMIC, record.where
+                    f"{evidence}, so a kill during it destroys both saves", ATOMIC, record.where
                 )
             if emptied_by:
                 return fault(
@@ -94,7 +94,7 @@ def after_kill(trials: Trials) -> Verdict | None:
         write = during.killed.all("write")[-1]
         return fault(
             f"after a kill while {write.path} was being written, {difference.evidence}",
-            f"{ATOMIC}. If a save has several files, rename their directory",
+            ATOMIC,
             write.where,
         )
     return None

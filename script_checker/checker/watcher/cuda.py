@@ -3,13 +3,13 @@
 import contextlib
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils._device import DeviceContext
+import torch.utils._device
 
 from . import generators, journal
 from .wrapping import replace, wrap
@@ -27,6 +27,10 @@ ANSWERS = {
     "reset_max_memory_allocated": None,
     "set_per_process_memory_fraction": None,
     "set_stream": None,
+    "ipc_collect": None,
+    "reset_accumulated_memory_stats": None,
+    "memory_summary": "",
+    "utilization": 0,
     "is_bf16_supported": True,
     "memory_allocated": 0,
     "memory_reserved": 0,
@@ -84,17 +88,19 @@ def set_device(device: Any) -> None:
     chosen = True
 
 
-@contextlib.contextmanager
-def device_context(device: Any) -> Iterator[None]:
-    global current
-    before = current
-    index = index_of(device)
-    if index is not None:
-        current = index
-    try:
-        yield
-    finally:
-        current = before
+class DeviceContext:
+    def __init__(self, device: Any) -> None:
+        self.index = index_of(device)
+
+    def __enter__(self) -> None:
+        global current
+        self.before = current
+        if self.index is not None:
+            current = self.index
+
+    def __exit__(self, *error: Any) -> None:
+        global current
+        current = self.before
 
 
 class Stream(contextlib.nullcontext):
@@ -162,10 +168,10 @@ def install() -> None:
 
     replace(torch.cuda, "set_device", set_device)
     replace(torch.cuda, "current_device", lambda: current)
-    replace(torch.cuda, "device", device_context)
+    replace(torch.cuda, "device", DeviceContext)
     replace(torch.accelerator, "set_device_index", set_device)
     replace(torch.accelerator, "current_device_index", lambda: current)
-    replace(torch.accelerator, "device_index", device_context)
+    replace(torch.accelerator, "device_index", DeviceContext)
 
     for name in ("Stream", "Event", "stream", "current_stream", "default_stream"):
         replace(torch.cuda, name, Stream)
@@ -182,8 +188,10 @@ def install() -> None:
     replace(torch.cuda, "set_rng_state", lambda state, device=None: generator.set_state(state))
     replace(torch.cuda, "get_rng_state_all", lambda: [generator.get_state()])
     replace(torch.cuda, "set_rng_state_all", lambda states: generator.set_state(states[0]))
+    replace(torch.cuda, "initial_seed", generator.initial_seed)
+    vars(torch.cuda)["default_generators"] = (generator,) * journal.settings.devices
     vars(torch)["Generator"] = AnyGenerator("Generator", (), {})
 
-    wrap(DeviceContext, "__init__", default_device)
+    wrap(torch.utils._device.DeviceContext, "__init__", default_device)
     wrap(torch, "load", load)
     torch.compiler.set_stance("force_eager")  # Compiled code would hide its work from the watcher.

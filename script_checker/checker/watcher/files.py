@@ -21,8 +21,7 @@ import torch
 from . import journal
 from .wrapping import wrap
 
-CHECKPOINT_NAME = re.compile(r"\.(pt|pth|ckpt|safetensors|distcp|metadata|bin|pkl|npz)(\W|_|$)")
-CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME")
+CHECKPOINT_NAME = re.compile(r"\.(pt|pth|ckpt|safetensors|distcp|metadata)(\W|_|$)")
 
 checkpoint_writes = itertools.count(1)
 unwatched: list[Path] = []  # The checker's own files, and downloads, which the user wants kept.
@@ -131,6 +130,12 @@ def torch_save(original: Callable[..., None], obj: Any, f: Any, *args: Any, **kw
     original(obj, f, *args, **kwargs)
 
 
+def torch_load(original: Callable[..., Any], f: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(f, str | os.PathLike) and os.path.isfile(f):
+        journal.record("read", path=str(real(f)))
+    return original(f, *args, **kwargs)
+
+
 def save_file(
     original: Callable[..., None], tensors: Any, filename: Any, *args: Any, **kw: Any
 ) -> None:
@@ -138,15 +143,25 @@ def save_file(
     original(tensors, filename, *args, **kw)
 
 
-def install() -> None:
+def download_caches() -> list[Path]:
+    """Not TORCH_HOME or HF_HOME as a whole, because people keep their own files there too."""
     cache = os.environ.get("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))
-    caches = [f"{cache}/huggingface", f"{cache}/torch"]
-    caches += [os.environ[name] for name in CACHE_VARIABLES if os.environ.get(name)]
-    unwatched.extend(real(directory) for directory in caches)
-    unwatched.extend(
-        Path(journal.settings.scratch, name) for name in ("private", "made", "reference")
-    )
+    hugging_face = os.environ.get("HF_HOME", f"{cache}/huggingface")
+    paths = [f"{hugging_face}/{name}" for name in ("hub", "datasets", "xet", "modules")]
+    paths.append(os.environ.get("TORCH_HOME", f"{cache}/torch") + "/hub")
+    paths += [
+        os.environ[name] for name in ("HF_HUB_CACHE", "HF_DATASETS_CACHE") if name in os.environ
+    ]
+    project = Path(journal.settings.script).parent
+    return [real(path) for path in paths if not project.is_relative_to(real(path))]
+
+
+def install() -> None:
+    scratch = Path(journal.settings.scratch)
+    unwatched.extend(scratch / name for name in ("private", "made", "reference"))
+    unwatched.extend(download_caches())
     wrap(torch, "save", torch_save)
+    wrap(torch, "load", torch_load)
     if importlib.util.find_spec("safetensors") and importlib.util.find_spec("numpy"):
         wrap(importlib.import_module("safetensors.torch"), "save_file", save_file)
     sys.addaudithook(audit)

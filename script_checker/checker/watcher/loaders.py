@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 from torch.utils.data import DistributedSampler, get_worker_info
-from torch.utils.data._utils.fetch import _MapDatasetFetcher
+from torch.utils.data._utils.fetch import _IterableDatasetFetcher, _MapDatasetFetcher
 from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
 from . import generators, hashes, journal
 from .wrapping import wrap
 
 passes = itertools.count()
+is_fetching = False
 # The newest batch, until a model is called: the pass that it belongs to, and its samples.
 newest: tuple[dict[str, Any] | None, list[str]] | None = None
 
@@ -64,12 +65,24 @@ class SameAugmentation:
         return self.dataset[index]
 
 
+def fetching(original: Callable[..., Any], fetcher: Any, indices: Any) -> Any:
+    global is_fetching
+    is_fetching = True
+    try:
+        return original(fetcher, indices)
+    finally:
+        is_fetching = False
+
+
 def fetch(original: Callable[..., Any], fetcher: Any, indices: Any) -> Any:
     dataset = fetcher.dataset
     states = generators.get_states()
     before = generators.checksums(dataset)
     batch = original(fetcher, indices)
     drawn = generators.drawn_since(before, dataset)
+    drawn.pop(
+        "GPU", None
+    )  # A Dataset's torch.manual_seed sets that too, but nothing draws from it.
     if not drawn:
         return batch
     worker = get_worker_info()
@@ -99,3 +112,5 @@ def install() -> None:
     wrap(DataLoader, "__iter__", start_pass)
     wrap(_BaseDataLoaderIter, "__next__", next_batch)
     wrap(_MapDatasetFetcher, "fetch", fetch)
+    wrap(_MapDatasetFetcher, "fetch", fetching)
+    wrap(_IterableDatasetFetcher, "fetch", fetching)

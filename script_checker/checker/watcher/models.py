@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.optim.swa_utils import AveragedModel
 
 from . import cuda, generators, hashes, journal, loaders, operations
 from .wrapping import wrap
@@ -25,7 +26,7 @@ generators_at_first_call: dict[str, int] | None = None  # Of this step.
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    if isinstance(module, DDP):
+    if isinstance(module, DDP | AveragedModel):
         return unwrapped(module.module)
     if "_orig_mod" in module._modules:  # From torch.compile.
         return unwrapped(module.get_submodule("_orig_mod"))
@@ -45,6 +46,16 @@ def named_weights() -> dict[str, nn.Parameter]:
     return named
 
 
+def has_modes(model: nn.Module) -> bool:
+    """Whether it has a layer that train() and eval() change."""
+    for layer in model.modules():
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+            return True
+        if isinstance(layer, nn.modules.dropout._DropoutNd) and layer.p > 0:
+            return True
+    return False
+
+
 def averaging(module: nn.Module) -> str | None:
     """Whether DDP will average this call's gradients, or why not. None without DDP."""
     for part in itertools.islice(module.modules(), 3):  # Past the wrappers around DDP.
@@ -57,6 +68,9 @@ def call(original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwarg
     global generators_at_first_call
     in_backward = torch._C._current_graph_task_id() != -1
     if getattr(thread, "in_model", False) or in_backward or next(module.parameters(), None) is None:
+        return original(module, *args, **kwargs)
+
+    if journal.caller().f_code.co_name == "update_bn":  # It needs training mode, and no gradient.
         return original(module, *args, **kwargs)
 
     model = unwrapped(module)
@@ -88,6 +102,7 @@ def call(original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwarg
             # the loop took only a part of the batch.
             loaded=loaded if len(loaded) == len(samples) else None,
             training=model.training,
+            has_modes=has_modes(model),
             grad_enabled=torch.is_grad_enabled(),
             active_layers=sorted(operations.active_layers),
             drawn=generators.drawn_since(before),

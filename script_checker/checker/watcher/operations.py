@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from . import cuda, generators, hashes, journal
+from . import cuda, generators, hashes, journal, loaders
 from .wrapping import wrap
 
 # In each of these, the only argument that is a float is the probability.
@@ -27,7 +27,8 @@ HAS_DROPOUT = {
     torch.rnn_tanh,
     torch.rnn_relu,
 }
-DRAWS = {torch.rand, torch.randn, torch.randint, torch.randperm, torch.rand_like, torch.randn_like}
+DRAWS_LIKE = {torch.rand_like, torch.randn_like, torch.randint_like}
+DRAWS = {torch.rand, torch.randn, torch.randint, torch.randperm, *DRAWS_LIKE}
 # For the functions that take a device without a keyword, its position.
 DEVICE_POSITION = {torch.Tensor.to: 1, torch._C._nn._parse_to: 0}
 HALF_PRECISION = (torch.float16, torch.bfloat16)
@@ -47,11 +48,11 @@ class Operations(TorchFunctionMode):
 
 def run(func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     if func is torch.device:  # A name for a device is not yet a use of it.
-        return (
-            torch.device("cuda", args[0])
-            if args and type(args[0]) is int
-            else func(*args, **kwargs)
-        )
+        if args and type(args[0]) is int:
+            return torch.device("cuda", args[0])
+        return func(*args, **kwargs)
+    if func is torch.Tensor.type and len(args) > 1 and isinstance(args[1], str):
+        args[1] = args[1].replace("torch.cuda.", "torch.")
     if func is torch.Tensor.cuda:
         device = args[1] if len(args) > 1 else kwargs.get("device")
         cuda.on_cpu("cuda" if device is None else device)
@@ -60,6 +61,9 @@ def run(func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         return args[0]
 
     wants_gpu = cuda.index_of(kwargs.get("device")) is not None
+    # As in randn_like(x) or randn(device=x.device). Outside a Dataset, x counts as on the GPU.
+    follows_tensor = func in DRAWS_LIKE or isinstance(kwargs.get("device"), torch.device)
+    draws_on_gpu = wants_gpu or (follows_tensor and bool(cuda.used) and not loaders.is_fetching)
     if wants_gpu:
         kwargs["device"] = cuda.on_cpu(kwargs["device"])
     kwargs.pop("pin_memory", None)
@@ -71,11 +75,13 @@ def run(func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         return dropout(func, args, kwargs)
     if func is F.batch_norm:
         return batch_norm(*args, **kwargs)
-    if func in DRAWS and wants_gpu:
+    if func in DRAWS and draws_on_gpu:
         with generators.drawing_on_device():
             result = func(*args, **kwargs)
     else:
         result = func(*args, **kwargs)
+    if func in DRAWS_LIKE and torch.is_grad_enabled() and not loaders.is_fetching:
+        journal.record("noise", drawn={"torch": hashes.checksum(result)})
     if func is torch.randperm:
         journal.record("shuffle", size=len(result), order=hashes.checksum(result))
     return result

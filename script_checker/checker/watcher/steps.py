@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
@@ -21,6 +21,7 @@ from .wrapping import wrap
 MOST_PASSES_IN_A_STEP = 1024
 
 optimizers: "weakref.WeakKeyDictionary[Optimizer, int]" = weakref.WeakKeyDictionary()
+schedulers: "weakref.WeakSet[Any]" = weakref.WeakSet()
 numbers = itertools.count()
 # Each weight's gradient at its last step, until it is seen to be cleared.
 not_cleared: dict[torch.Tensor, weakref.ref] = {}
@@ -107,6 +108,8 @@ def observe(optimizer: Optimizer) -> None:
         ],
         unfilled=unfilled() if journal.step == 0 else [],
         stale=stale,
+        unreached=[name for name, w in weights.items() if w.requires_grad and not norms.get(name)],
+        schedules=sorted(getattr(scheduler, "last_epoch", 0) for scheduler in schedulers),
         left_out=left_out(),
         drew=bool(at_first_call and generators.drawn_since(at_first_call)),
         seeded=generators.script_set_a_seed(),
@@ -194,12 +197,15 @@ def make_optimizer(
     journal.record("optimizer")
 
 
-def recording(kind: str) -> Callable[..., Any]:
-    def wrapper(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        journal.record(kind)
-        return original(*args, **kwargs)
+def make_scheduler(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
+    schedulers.add(self)
+    journal.record("scheduler")
 
-    return wrapper
+
+def take_state(original: Callable[..., Any], self: Optimizer) -> Any:
+    journal.record("optimizer state taken")
+    return original(self)
 
 
 def install() -> None:
@@ -207,5 +213,6 @@ def install() -> None:
     register_optimizer_step_post_hook(after_step)
     wrap(torch.autograd, "_engine_run_backward", backward)
     wrap(Optimizer, "__init__", make_optimizer)
-    wrap(Optimizer, "state_dict", recording("optimizer state taken"))
-    wrap(LRScheduler, "__init__", recording("scheduler"))
+    wrap(Optimizer, "state_dict", take_state)
+    wrap(LRScheduler, "__init__", make_scheduler)
+    wrap(ReduceLROnPlateau, "__init__", make_scheduler)
