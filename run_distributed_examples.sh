@@ -12,7 +12,9 @@ if [[ $plan == usage:* ]]; then
   echo "$plan"
   exit
 fi
-needs=$root/requirements.txt
-[[ $plan != *llm_tutorial_series* ]] || needs=$root/llm_tutorial_series/requirements.txt
-use_requirements "$needs"
+folders=$(cut -d / -f 1 <<<"$plan" | uniq)
+# Twice, because a later folder can move PYTHON to .venv, which then needs the earlier ones' packages too.
+for folder in $folders $folders; do
+  use_requirements "$root/$folder/requirements.txt"
+done
 exec "$PYTHON" "$root/tools/run_examples.py" "$@"

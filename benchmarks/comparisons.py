@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
+import finetuning
 from checking import checks_and_launches
 from inputs import Inputs
 from job import EPOCHS, Run
@@ -38,6 +40,7 @@ class Plan:
     inputs: Inputs
     device: str
     ranks: int
+    gsm8k: Path | None = None
 
     def images(self, model: str, share: float) -> list[Any]:
         data = self.inputs.images(share)
@@ -326,6 +329,17 @@ class Plan:
         }
         return Comparison("The checker", runs, most_rounds=3, measure=checks_and_launches)
 
+    def finetune(self, title: str, measure: Callable[..., Findings], rounds: int) -> Comparison:
+        assert self.gsm8k is not None
+        lines = finetuning.read_lines(self.gsm8k)
+        return Comparison(
+            title,
+            {},
+            ratios=measure is finetuning.speed,
+            most_rounds=rounds,
+            measure=lambda _, rounds: measure(lines, self.inputs.directory, rounds),
+        )
+
 
 COMPARISONS: dict[str, Callable[[Plan], Comparison]] = {
     "mlp": lambda plan: plan.frameworks("mlp"),
@@ -354,7 +368,10 @@ COMPARISONS: dict[str, Callable[[Plan], Comparison]] = {
     "llama": Plan.llama,
     "save_pause": Plan.save_pause,
     "checker": Plan.checker,
+    "finetune": lambda plan: plan.finetune("SmolLM2, `finetune.py`", finetuning.speed, 2),
+    "finetune_memory": lambda plan: plan.finetune("Fine-tuning's memory", finetuning.memory, 1),
 }
+NEED_GSM8K = ["finetune", "finetune_memory"]
 # Between them, these launch every peer that is timed.
 SHORT = [
     "mlp",

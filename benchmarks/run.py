@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from chart import draw_chart
-from comparisons import COMPARISONS, ONE_DEVICE, SHORT, Comparison, Plan
+from comparisons import COMPARISONS, NEED_GSM8K, ONE_DEVICE, SHORT, Comparison, Plan
 from inputs import Inputs
 from job import ROOT
 from tables import fill_in, tables
@@ -51,6 +51,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument(
         "--data", type=Path, default=FASHION_MNIST, help="Fashion-MNIST (default: Debian's)"
     )
+    parser.add_argument("--gsm8k", type=Path, help="its test set, as gzipped JSON lines")
     parser.add_argument("--out", type=Path, help="(default: runs/benchmark-DEVICE)")
     parser.add_argument("--rounds", type=int, default=5, help="most for a comparison (default: 5)")
     parser.add_argument(
@@ -78,6 +79,10 @@ def arguments() -> argparse.Namespace:
         args.only = (
             ONE_DEVICE if args.device != "cpu" else SHORT if args.short else list(COMPARISONS)
         )
+    if args.gsm8k is None and set(args.only) & set(NEED_GSM8K):
+        parser.error(
+            f"{' and '.join(NEED_GSM8K)} need --gsm8k. Give it, or leave them out of --only"
+        )
     args.out = args.out or Path("runs") / f"benchmark-{'short' if args.short else args.device}"
     return args
 
@@ -100,7 +105,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as directory:
         inputs = Inputs(args.data, Path(directory), scale=0.1 if args.short else 1)
-        plan = Plan(inputs, args.device, ranks=2 if args.device == "cpu" else 1)
+        plan = Plan(inputs, args.device, ranks=2 if args.device == "cpu" else 1, gsm8k=args.gsm8k)
         for name in args.only:
             measured = compare(COMPARISONS[name](plan), args.rounds) | {"hardware": machine}
             found = results["comparisons"] | {name: measured}

@@ -144,6 +144,20 @@ def checker(runs: Runs) -> str:
     return f"{table(header, rows)}\n\n{memory}"
 
 
+def finetune_memory(runs: Runs) -> str:
+    names = ("one process", "four ranks", "tiny", "tiny, tenfold")
+    one, four, tiny, tenfold = (runs[name][0]["peak_mb"] for name in names)
+    rows = [
+        ["One process", f"{one:,.0f}", ""],
+        ["The largest of four ranks", f"{four:,.0f}", f"{four / one:.2f} of one process's"],
+        ["The tiny model, which is mostly imports", f"{tiny:,.0f}", ""],
+        ["The same with ten times the data", f"{tenfold:,.0f}", f"{tenfold / tiny:.2f} of that"],
+    ]
+    share = (four - tiny) / (one - tiny)
+    above = f"Above the tiny model's run, a rank of four takes {share:.2f} of one process's memory."
+    return f"{table('Run | Peak MB | As a share', rows)}\n\n{above}"
+
+
 def machines(results: dict[str, Any]) -> str:
     """A comparison is made on one machine, but the next may be made on another."""
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
@@ -163,7 +177,7 @@ def tables(results: dict[str, Any]) -> dict[str, str]:
         "ratios": ratio_table(results),
     }
     writers = [sparse_hook, snapshots, options, to_90, tenfold, memory, save_pause, slow_link]
-    for write in [*writers, checker]:
+    for write in [*writers, checker, finetune_memory]:
         if comparison := results["comparisons"].get(write.__name__):
             sections[write.__name__] = write(comparison["runs"])
     return sections

@@ -29,7 +29,8 @@ def as_a_new_user(folder, tmp_path):
     )
     copy = shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("runs"))
     programs = Path(made.stdout.strip()).parent
-    assert not (programs / "pytest").exists() and not (programs / "transformers").exists()
+    assert not (programs / "pytest").exists()
+    assert (programs / "transformers").exists() == (folder == "llm_finetune")
     return copy, {"PYTHON": None, "PATH": f"{programs}:{os.environ['PATH']}"}
 
 
@@ -52,6 +53,23 @@ def test_the_readmes_fine_tuning_command_and_its_result(variant, launch, tmp_pat
     text = launch.command("bash", "-c", generate, cwd=copy, env=env).succeeds().stdout
     assert text.startswith("The sky is") and len(set(re.findall(r"[a-z]+", text))) > 5
     shutil.rmtree(copy / "runs")  # 3 GB.
+
+
+@pytest.mark.parametrize("variant", ["as written", "four steps"])
+@pytest.mark.ci_cases("four steps")
+def test_llm_finetunes_command_and_its_chat(variant, launch, tmp_path):
+    copy, env = as_a_new_user("llm_finetune", tmp_path)
+    env |= {"HF_HOME": tmp_path / "empty cache"}
+    lines = (copy / "README.md").read_text().splitlines()
+    train, chat = (line for line in lines if re.match(r"(bash|python) .* runs/smol\b", line))
+    if variant == "four steps":
+        first_lines(copy / "sample_data/definitions.jsonl", 40, copy)
+        train += " --data definitions.jsonl --steps 4 --global_batch_size 4"
+
+    launch.command("bash", "-c", train, cwd=copy, env=env).succeeds(1800)
+    rows = metrics(copy / "runs/smol")
+    assert rows[-1]["test_loss"] < rows[0]["test_loss"] - 0.02
+    assert len(launch.command("bash", "-c", chat, cwd=copy, env=env).succeeds().stdout.split()) > 2
 
 
 @pytest.mark.parametrize(

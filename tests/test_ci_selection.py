@@ -26,6 +26,13 @@ PROMISES = {
         "one line for a mistake": "llm_faults::a_finished_job_is_left_alone_or_extended",
         "loopback": "llm_faults::training_goes_on_during_a_save",
     },
+    "llm_finetune": {
+        "equals one process": "finetune_models::it_equals_transformers_and_one_process[four]",
+        "survives a kill": "finetune_faults::a_kill_in_a_save_and_a_signal_give_the_same_bits[lora]",
+        "does not hang": "finetune_faults::a_frozen_rank_ends_the_job_which_stays_on_loopback",
+        "one line for a mistake": "finetune_faults::another_size_other_settings_and_the_users_files",
+        "loopback": "finetune_faults::a_frozen_rank_ends_the_job_which_stays_on_loopback",
+    },
     "rnn_rpc": {
         "equals one process": "rnn::it_equals_one_process_with_clipping",
         "survives a kill": "rnn::killed_and_resumed_gives_the_same_bits[server]",

@@ -35,6 +35,8 @@ def shortened(words, folder):
     script = next((word for word in words if word.endswith(".py")), None)
     if script and script.endswith("check.py"):
         return words
+    if folder.name == "llm_finetune" or "llm_finetune/" in words[1]:
+        return words if script else [*words, "--steps", "2"]
     if words[0] == "bash" and not script:
         script = re.search(r"read_arguments (\S+)", (folder / words[1]).read_text())[1]
     source = (

@@ -1,10 +1,11 @@
-"""Cut the shipped text and table samples from Debian's wordnet-base package.
+"""Cut the shipped text, table and chat samples from Debian's wordnet-base package.
 
 python tools/cut_wordnet.py
 """
 
 import argparse
 import csv
+import json
 import random
 import re
 from pathlib import Path
@@ -12,6 +13,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 TEXT_BYTES = 200_000
 ROWS_FOR_EACH_TOPIC = 400
+CHATS = 1000
 # WordNet's numbers for some of the files that its nouns are sorted into.
 TOPICS = {
     5: "animal",
@@ -68,7 +70,19 @@ def main() -> None:
     with open(ROOT / "ddp_rpc/sample_data/topics.csv", "w", newline="") as table:
         csv.writer(table, lineterminator="\n").writerows([("definition", "label"), *rows])
 
-    for folder in ("rnn_rpc", "ddp_rpc"):
+    chats = [
+        {
+            "messages": [
+                {"role": "user", "content": f"Define something of the kind: {topic}"},
+                {"role": "assistant", "content": definition},
+            ]
+        }
+        for definition, topic in rows[:CHATS]
+    ]
+    lines = "".join(json.dumps(chat) + "\n" for chat in chats)
+    (ROOT / "llm_finetune/sample_data/definitions.jsonl").write_text(lines)
+
+    for folder in ("rnn_rpc", "ddp_rpc", "llm_finetune"):
         (ROOT / folder / "sample_data/LICENSE").write_text(notice)
 
 

@@ -60,6 +60,19 @@ def beats_byte_counts(out: Path, _printed: str) -> tuple[bool, str]:
     return passed, f"loss {loss:.2f} (the bytes' frequencies get {plain:.2f})"
 
 
+def learns_the_replies(out: Path, _printed: str) -> tuple[bool, str]:
+    rows = (ROOT / "llm_finetune/sample_data/definitions.jsonl").read_text().splitlines()
+    counts = Counter("".join(json.loads(row)["messages"][-1]["content"] for row in rows))
+    plain = -sum(n / counts.total() * math.log(n / counts.total()) for n in counts.values())
+    loss = last_epoch(out)["test_loss"]
+    passed = loss < 0.9 * plain and (out / "model/config.json").exists()
+    return passed, f"loss {loss:.2f} (the letters' frequencies get {plain:.2f})"
+
+
+def answers_and_stops(_out: Path, printed: str) -> tuple[bool, str]:
+    return 3 < len(printed.strip()) < 256, printed.strip()[:40]
+
+
 def cluster_is_healthy(_out: Path, printed: str) -> tuple[bool, str]:
     passed = len(re.findall("^ok ", printed, re.MULTILINE))
     return passed == 4, f"{passed} of 4 checks"
@@ -142,6 +155,14 @@ EXAMPLES = [
     Example(LLM, "tensor_parallel.py", beats_byte_counts, BRIEFLY),
     Example(LLM, "pipeline.py", beats_byte_counts, BRIEFLY),
     Example(LLM, "generate.py", writes_words, ("runs/fsdp", "--prompt", "the"), distributed=False),
+    Example("llm_finetune", "finetune.py", learns_the_replies, ("--epochs", "2")),
+    Example(
+        "llm_finetune",
+        "chat.py",
+        answers_and_stops,
+        ("runs/finetune", "--prompt", "Define something of the kind: food", "--temperature", "0.7"),
+        distributed=False,
+    ),
     Example("rnn_rpc", "main.py", beats_unigrams, rpc=True),
     Example("rnn_rpc", "generate.py", writes_words, ("runs/main",), distributed=False, rpc=True),
     Example("ddp_rpc", "main.py", accuracy(0.7), rpc=True),

@@ -1,0 +1,78 @@
+"""Talk to a fine-tuned model, through its chat template. Each line that you type is a turn.
+
+python chat.py runs/finetune
+"""
+
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+
+import jinja2
+import torch
+import transformers
+from flags import Parser, at_least
+from job import UsageError, one_line_errors
+from template import Template, Text
+from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
+
+
+def typed_lines() -> Iterator[str]:
+    while True:
+        try:
+            yield input("> " if sys.stdin.isatty() else "")
+        except (EOFError, KeyboardInterrupt):
+            return
+
+
+def main(args: Namespace) -> None:
+    directory = args.run if (args.run / "config.json").exists() else args.run / "model"
+    if not (directory / "config.json").exists():
+        raise UsageError(f"{args.run} holds no model. Name the --out of a finished run.")
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    device = accelerator if accelerator and args.device == "auto" else torch.device("cpu")
+    transformers.logging.disable_progress_bar()
+    tokenizer = AutoTokenizer.from_pretrained(directory)
+    dtype = torch.float32 if device.type == "cpu" else "auto"
+    model = AutoModelForCausalLM.from_pretrained(directory, dtype=dtype).to(device)
+    template = Template(tokenizer)
+    sampling = {"do_sample": True, "temperature": args.temperature}
+    if args.temperature == 0:
+        sampling = {"do_sample": False}
+
+    torch.manual_seed(args.seed)
+    messages = [{"role": "system", "content": args.system}] if args.system else []
+    for line in args.prompt or typed_lines():
+        messages.append({"role": "user", "content": line})
+        try:
+            # A model without a template was trained on plain text, and continues yours.
+            prompt = template.render(messages, prompt=True) if tokenizer.chat_template else line
+        except jinja2.TemplateError as error:
+            raise UsageError(f"the chat template refuses this: {error}") from error
+        tokens, _ = template.tokenise(Text(prompt))
+        inputs = torch.tensor([tokens], device=device)
+        output = model.generate(
+            inputs,
+            attention_mask=torch.ones_like(inputs),
+            max_new_tokens=args.tokens,
+            pad_token_id=tokenizer.eos_token_id,
+            streamer=TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
+            **sampling,
+        )
+        reply = tokenizer.decode(output[0, len(tokens) :], skip_special_tokens=True)
+        messages.append({"role": "assistant", "content": reply})
+
+
+if __name__ == "__main__":
+    parser = Parser(description=__doc__)
+    parser.add_argument("run", type=Path, help="a run's --out, or a model's directory")
+    parser.flag("--prompt", "say this, in place of what you type; may be repeated", action="append")
+    parser.flag("--system", "a system message")
+    parser.flag("--tokens", "most tokens in a reply", type=at_least(1), default=256)
+    parser.flag(
+        "--temperature", "0 takes the likeliest token", type=at_least(0, float), default=0.0
+    )
+    parser.flag("--seed", "for sampling", type=at_least(0), default=0)
+    parser.flag("--device", "where the model runs", choices=["auto", "cpu"], default="auto")
+    with one_line_errors():
+        main(parser.parse_args())

@@ -1,0 +1,408 @@
+"""Fine-tune a Hugging Face language model on chat data, with FSDP2, and with LoRA if you like.
+
+    torchrun --standalone --nproc-per-node 2 finetune.py \\
+        --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --lora_rank 16
+
+SIGTERM or SIGINT makes it save, and exit with status 75. The same command carries on.
+"""
+
+import dataclasses
+import functools
+import json
+import math
+import os
+import signal
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Callable
+from datetime import timedelta
+from importlib import metadata
+from typing import Any
+
+import datasets
+import flags
+import job
+import tables
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+import torch.nn.functional as F
+import transformers
+import weights
+from datasets import Dataset
+from examples import Examples, load_examples, show
+from export import export_adapter, export_model, whole
+from job import UsageError, say
+from packing import Batch, deal, predict, try_packing
+from progress import Log, Progress
+from results import RunDirectory
+from template import Template
+from tiny_model import write_tiny_model
+from torch import nn
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_state_dict,
+)
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.optim import Optimizer
+from transformers import PreTrainedModel
+
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+
+signals: list[int] = []
+
+
+def ddp_setup(device: torch.device, timeout: timedelta) -> None:
+    # The device comes first: a group that is made before it would put every process on device 0.
+    if device.type != "cpu":
+        torch.accelerator.set_device_index(device.index)
+    backend = dist.get_default_backend_for_device(device)
+    if os.environ["WORLD_SIZE"] == os.environ["LOCAL_WORLD_SIZE"] and sys.platform == "linux":
+        os.environ.setdefault(f"{backend.upper()}_SOCKET_IFNAME", "lo")  # One machine.
+    store, rank, world_size = job.restart_safe_store(timeout)
+    # Bind the group to this device. Otherwise the backend has to guess which one it uses.
+    bound = None if device.type == "cpu" else device
+    dist.init_process_group(
+        backend, store=store, rank=rank, world_size=world_size, timeout=timeout, device_id=bound
+    )
+
+
+def shard(model: PreTrainedModel, device: torch.device, args: Namespace) -> None:
+    """Each rank keeps a shard of every weight. A layer is all-gathered only while it computes."""
+    world: Any = dist.group.WORLD
+    mesh = DeviceMesh.from_group(world, device.type)  # A new group would lose the timeout.
+    precision = MixedPrecisionPolicy(param_dtype=DTYPES[args.precision], reduce_dtype=torch.float32)
+    layer_classes = model._no_split_modules or []  # Every model names its own.
+    for module in reversed(list(model.modules())):  # Inner ones first.
+        if type(module).__name__ in layer_classes:
+            fully_shard(module, mesh=mesh, mp_policy=precision)
+    fully_shard(model, mesh=mesh, mp_policy=precision)  # The embedding, last norm and head.
+    model.to_empty(device=device)
+
+
+def build_optimizer(model: nn.Module, args: Namespace) -> Optimizer:
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    groups = [
+        {"params": [w for w in trained if w.dim() > 1], "weight_decay": args.weight_decay},
+        {"params": [w for w in trained if w.dim() <= 1], "weight_decay": 0.0},
+    ]
+    groups = [group for group in groups if group["params"]]
+    if args.optimizer == "sgd":
+        return torch.optim.SGD(groups, lr=args.lr, momentum=0.9)
+    return torch.optim.AdamW(groups, lr=args.lr, fused=True)
+
+
+def learning_rate(step: int, args: Namespace) -> float:
+    """It follows from the step, so there is no scheduler to save."""
+    warmup = args.steps // 20 if args.warmup_steps is None else args.warmup_steps
+    if step < warmup:
+        return args.lr * (step + 1) / warmup
+    if args.schedule == "constant":
+        return args.lr
+    done = (step - warmup) / (args.steps - warmup)
+    return args.lr * (0.55 + 0.45 * math.cos(math.pi * done))  # Down to a tenth.
+
+
+@functools.lru_cache(maxsize=1)
+def shuffled(examples: int, seed: int, epoch: int) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(hash((seed, epoch)) % 2**63)
+    return torch.randperm(examples, generator=generator)
+
+
+def examples_of_step(train: Dataset, step: int, args: Namespace) -> dict[str, list]:
+    """The same at any number of ranks. An epoch's last step takes what is left."""
+    size = args.global_batch_size
+    epoch, place = divmod(step, math.ceil(len(train) / size))
+    order = shuffled(len(train), args.seed, epoch)
+    return train[order[place * size : (place + 1) * size].tolist()]
+
+
+def train_step(
+    model: PreTrainedModel, optimizer: Optimizer, batch: Batch, device: torch.device, clip: float
+) -> tuple[float, float]:
+    """Returns the sum of the learned tokens' losses, and the norm of the gradient."""
+    model.train()
+    total = torch.zeros((), device=device)
+    for row in batch.rows:  # Gradients accumulate over the rows.
+        logits, targets = predict(model, row, device)
+        loss = F.cross_entropy(logits, targets, reduction="sum")
+        # FSDP divides the gradients by the world size. Undo that, and divide by the step's learned
+        # tokens instead, because the ranks have different numbers of them.
+        (loss * (dist.get_world_size() / batch.learned)).backward()
+        total += loss.detach()
+    dist.all_reduce(total)
+
+    # The gradients are DTensors, so this is the norm over all shards.
+    norm = whole(nn.utils.clip_grad_norm_(model.parameters(), clip or math.inf))
+    require_finite(total.item() + norm.item())
+    optimizer.step()
+    optimizer.zero_grad()
+    return total.item(), norm.item()
+
+
+def require_finite(value: float) -> None:
+    if not math.isfinite(value):
+        raise UsageError(
+            "the loss or its gradient is not finite. Try a lower --lr and a new --out."
+        )
+
+
+@torch.no_grad()
+def evaluate(
+    model: PreTrainedModel,
+    test: Dataset,
+    make_batch: Callable[[dict], Batch],
+    device: torch.device,
+    stop_if_signalled: Callable[[], None],
+) -> tuple[float, int]:
+    """The mean loss of the held-out learned tokens, and their number."""
+    model.eval()
+    total = 0.0
+    learned = 0
+    for examples in test.iter(batch_size=32 * dist.get_world_size()):
+        batch = make_batch(examples)
+        loss = torch.zeros((), device=device)
+        for row in batch.rows:
+            loss += F.cross_entropy(*predict(model, row, device), reduction="sum")
+        dist.all_reduce(loss)
+        total += loss.item()
+        learned += batch.learned
+        stop_if_signalled()
+    require_finite(total)
+    return total / learned, learned
+
+
+def state_that_trains(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
+    """A frozen base is read from --model again, so a LoRA run's snapshots are small."""
+    model_state, optimizer_state = get_state_dict(model, optimizer)
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        if not weight.requires_grad:
+            del model_state[name]
+    return {"model": model_state, "optimizer": optimizer_state}
+
+
+def save(model: nn.Module, optimizer: Optimizer, progress: Progress, out: RunDirectory) -> None:
+    """Each rank writes its own shards. Any number of ranks can load them."""
+    snapshot = out.snapshot(progress.step)
+    if progress.step == 0:
+        return
+    if progress.step in out.saved_steps():  # Only an evaluation can have been added since.
+        with job.on_every_rank():
+            out.write_progress(snapshot, dataclasses.asdict(progress))
+        return
+    state = state_that_trains(model, optimizer)
+    with out.filling(snapshot) as directory:
+        try:
+            dcp.save(state, checkpoint_id=directory)
+        except dcp.CheckpointException as error:
+            raise UsageError(f"cannot write {snapshot}: {cause(error)}. Make room there.") from None
+        out.write_progress(directory, dataclasses.asdict(progress))
+    out.keep_snapshots(progress.best_step)
+
+
+def load(model: nn.Module, optimizer: Optimizer, step: int, out: RunDirectory) -> None:
+    # get_state_dict also makes the optimizer's tensors. DCP loads only into those that exist.
+    state = state_that_trains(model, optimizer)
+    try:
+        dcp.load(state, checkpoint_id=out.snapshot(step))
+    except dcp.CheckpointException as error:
+        raise UsageError(
+            f"cannot read {out.snapshot(step)}: {cause(error)}. Move it away, to resume from the "
+            "one before."
+        ) from None
+    set_state_dict(
+        model,
+        optimizer,
+        model_state_dict=state["model"],
+        optim_state_dict=state["optimizer"],
+        options=StateDictOptions(strict=False),
+    )
+
+
+def cause(error: dcp.CheckpointException) -> str:
+    first, _ = next(iter(error.failures.values()))
+    return f"{first!r:.200}"
+
+
+def find_progress(out: RunDirectory, examples: Examples, args: Namespace) -> Progress:
+    """That of the newest snapshot, if it is of this same job."""
+    settings = {f"--{name}": getattr(args, name) for name in flags.FIXED}
+    settings["the checksum of the data's tokens"] = examples.checksum
+    steps = out.saved_steps()
+    if not steps:
+        return Progress(settings)
+    progress = Progress(**out.read_progress(steps[-1]))
+    for name, value in settings.items():
+        if progress.settings[name] != value:
+            raise UsageError(
+                f"{name} is {value}, and was {progress.settings[name]} in {out.path}. Use the same "
+                "settings and data, or another --out."
+            )
+    left = args.steps - progress.step
+    if left < 0:
+        raise UsageError(f"{out.path} has {progress.step} steps already. Ask for at least as many.")
+    say(f"Resuming from {out.snapshot(progress.step)}, with {left} steps to go.")
+    return progress
+
+
+def run_steps(
+    model: PreTrainedModel,
+    optimizer: Optimizer,
+    examples: Examples,
+    progress: Progress,
+    out: RunDirectory,
+    device: torch.device,
+    args: Namespace,
+) -> None:
+    def stop_if_signalled() -> None:
+        # All ranks must stop at the same place, whichever of them got the signal.
+        count = torch.tensor(len(signals), device=device)
+        dist.all_reduce(count)
+        if count.item():
+            save(model, optimizer, progress, out)
+            say(f"Stopped by a signal at step {progress.step}. Run the same command to carry on.")
+            dist.destroy_process_group()
+            sys.exit(75)
+
+    packed = try_packing(model, device, args.precision)
+    if not packed:
+        say("note: packed examples would see each other in this model, so each is run by itself.")
+    make_batch = functools.partial(deal, seq_len=args.seq_len, packed=packed)
+    log = Log(progress, device, args)
+
+    while True:
+        # First, so that step 0 is scored, and a resume finishes an interrupted evaluation.
+        is_last = progress.step == args.steps
+        save_is_due = progress.step % args.save_every_steps == 0 or is_last
+        if (progress.step % args.eval_every == 0 or is_last) and not progress.is_evaluated:
+            log.evaluation(*evaluate(model, examples.test, make_batch, device, stop_if_signalled))
+            out.write_metrics(progress.rows)
+            save_is_due = save_is_due or progress.best_step == progress.step
+        if save_is_due:
+            save(model, optimizer, progress, out)
+        if is_last:
+            return
+        stop_if_signalled()
+
+        began = time.monotonic()
+        batch = make_batch(examples_of_step(examples.train, progress.step, args))
+        rate = learning_rate(progress.step, args)
+        for group in optimizer.param_groups:
+            group["lr"] = rate
+        # For dropout. Random state that follows from the position needs no saving.
+        torch.manual_seed(hash((args.seed, progress.step, dist.get_rank())) % 2**63)
+        loss, norm = train_step(model, optimizer, batch, device, args.clip)
+        log.step(batch, loss, rate, norm, time.monotonic() - began)
+
+
+def set_up(args: Namespace) -> torch.device:
+    device = job.choose_device(args.device)
+    job.exit_with_launcher()
+    ddp_setup(device, timedelta(seconds=args.timeout))
+    for library in (datasets, transformers):  # Or every rank would draw its own.
+        library.logging.disable_progress_bar()
+    datasets.logging.set_verbosity(datasets.logging.CRITICAL)  # Its errors are raised too.
+    if args.precision == "auto":
+        has_bf16 = getattr(torch.get_device_module(device.type), "is_bf16_supported", lambda: False)
+        args.precision = "bf16" if device.type != "cpu" and has_bf16() else "fp32"
+    say(
+        f"device {device} | backend {dist.get_backend()} | world size {dist.get_world_size()} | "
+        f"global batch {args.global_batch_size} | {args.precision}"
+    )
+    return device
+
+
+def build(
+    out: RunDirectory, longest: int, device: torch.device, args: Namespace
+) -> weights.Pretrained:
+    source = args.model
+    if source == "tiny":
+        with out.filling(out.scratch / "tiny") as directory:
+            if out.is_writer:
+                write_tiny_model(directory, args.seed)
+        source = str(out.scratch / "tiny")
+    # Weights that train are kept in float32. A frozen base can stay in the type that it came in.
+    dtype = "auto" if args.lora_rank and args.precision == "bf16" else torch.float32
+    pretrained = weights.load_pretrained(source, dtype)
+    model = pretrained.model
+    weights.require_fit(model, longest)
+
+    if args.lora_rank:
+        pretrained.with_lora = weights.add_lora(model, args.lora_rank, args.lora_alpha)
+    if args.checkpoint_activations:
+        model.activation_checkpointing_enable()
+    shard(model, device, args)
+    weights.fill(model, pretrained.shards, args.seed)
+    return pretrained
+
+
+def export_results(
+    pretrained: weights.Pretrained,
+    optimizer: Optimizer,
+    template: Template,
+    examples: Examples,
+    progress: Progress,
+    out: RunDirectory,
+) -> None:
+    tokenizer = template.tokenizer
+    stop_tokens = [tokenizer.eos_token_id]
+    if examples.has_conversations:
+        stop_tokens.insert(0, tokenizer.convert_tokens_to_ids(template.end_of_turn))
+    if pretrained.with_lora:
+        with out.filling(out.path / "adapter") as directory:
+            export_adapter(pretrained.with_lora, directory)
+    with out.filling(out.path / "model") as directory:
+        export_model(pretrained, tokenizer, stop_tokens, directory)
+    say(f"The model is in {out.path / 'model'}.")
+
+    if progress.best_step == 0:
+        say("note: the held-out loss was lowest before training. Try a lower --lr.")
+    elif progress.best_step < progress.step or (out.path / "best").exists():
+        load(pretrained.model, optimizer, progress.best_step, out)
+        with out.filling(out.path / "best") as directory:
+            export_model(pretrained, tokenizer, stop_tokens, directory)
+        say(f"Step {progress.best_step} scored best. That model is in {out.path / 'best'}.")
+
+
+def main(args: Namespace) -> None:
+    device = set_up(args)
+    template = Template(weights.load_tokenizer(args.model, args.chat_template))
+    if args.show:
+        show(tables.read(args.data, dict(args.columns), held_out=False), template, args)
+        return
+
+    out = RunDirectory(args.out)
+    examples = load_examples(template, out.scratch / "tokens", args)
+    steps_per_epoch = math.ceil(len(examples.train) / args.global_batch_size)
+    args.steps = args.steps or (args.epochs or 1) * steps_per_epoch
+    progress = find_progress(out, examples, args)
+
+    pretrained = build(out, examples.longest, device, args)
+    model = pretrained.model
+    optimizer = build_optimizer(model, args)
+    if progress.step:
+        load(model, optimizer, progress.step, out)
+    say(
+        f"{model.num_parameters(only_trainable=True):,} of {model.num_parameters():,} weights "
+        f"train | {args.steps:,} steps, which is {args.steps / steps_per_epoch:.3g} epochs"
+    )
+
+    versions = {name: metadata.version(name) for name in ("torch", "transformers", "peft")}
+    run = {"settings": vars(args), "versions": versions}
+    out.write("run.json", json.dumps(run, indent=2, default=str))
+    out.write_metrics(progress.rows)
+    # A handler can run in the middle of an update, so it only records the signal.
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+        signal.signal(number, lambda received, _frame: signals.append(received))
+    run_steps(model, optimizer, examples, progress, out, device, args)
+    export_results(pretrained, optimizer, template, examples, progress, out)
+
+
+if __name__ == "__main__":
+    with job.one_line_errors():
+        main(flags.parse(__doc__))
+    dist.barrier()  # No rank leaves while another may still need its connections.
+    dist.destroy_process_group()

@@ -1,0 +1,110 @@
+"""The command line."""
+
+import argparse
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+from job import UsageError
+
+SAMPLE = Path(__file__).resolve().parent / "sample_data" / "definitions.jsonl"
+# A resume refuses a change in these. The data is compared by its tokens, wherever it now lies.
+FIXED = (
+    "model",
+    "global_batch_size",
+    "seq_len",
+    "lora_rank",
+    "lora_alpha",
+    "optimizer",
+    "lr",
+    "weight_decay",
+    "clip",
+    "warmup_steps",
+    "schedule",
+    "seed",
+)
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See --help.")
+
+    def flag(self, name: str, help: str, **options: Any) -> None:
+        """It can be written with dashes too."""
+        spellings = dict.fromkeys([name, name.replace("_", "-")])
+        if options.get("default") not in (None, []):
+            help += " (default: %(default)s)"
+        self.add_argument(*spellings, help=help, **options)
+
+
+def at_least(least: float, kind: type = int) -> Callable[[str], Any]:
+    def number(word: str) -> Any:
+        if not least <= kind(word) < math.inf:
+            raise argparse.ArgumentTypeError(f"needs a number from {least}")
+        return kind(word)
+
+    return number
+
+
+def column(word: str) -> tuple[str, str]:
+    ours, equals, theirs = word.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError("needs pairs such as instruction=question")
+    return ours, theirs
+
+
+def parse(description: str | None) -> argparse.Namespace:
+    parser = Parser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    flag = parser.flag
+    count = at_least(1)
+    amount = at_least(0, float)
+    several: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+
+    flag("--model", "a directory, or a name on Hugging Face's hub", default="tiny")
+    flag("--data", "files, directories, patterns or names on the hub; or the sample", **several)
+    flag("--test_data", "held-out data; or a tenth of --data, at most 500 examples", **several)
+    flag("--columns", "which column is which, as in output=answer", type=column, **several)
+    flag("--chat_template", "a Jinja file, in place of the model's template", type=Path)
+    flag("--show", "print this many rows as the model sees them, and exit", type=count)
+    flag("--out", "directory for the results", type=Path, default="runs/finetune")
+
+    flag("--epochs", "passes over the data; 1, unless --steps is given", type=count)
+    flag("--steps", "optimizer steps in all", type=count)
+    flag("--global_batch_size", "examples a step, over all ranks", type=count, default=16)
+    flag("--seq_len", "most tokens in an example, and in a pass", type=at_least(2), default=2048)
+    flag("--lora_rank", "train adapters of this rank, or all weights", type=at_least(0), default=0)
+    flag("--lora_alpha", "scales the adapters; by default twice their rank", type=count)
+
+    flag("--optimizer", "update rule", choices=["adamw", "sgd"], default="adamw")
+    flag("--lr", "peak rate; by default 2e-5, 2e-4 with LoRA, 3e-3 for the tiny model", type=amount)
+    flag("--weight_decay", "of matrices", type=amount, default=0.0)
+    flag("--clip", "largest norm of the gradient, or 0 for no limit", type=amount, default=1.0)
+    flag("--warmup_steps", "in which the rate rises; by default a twentieth", type=at_least(0))
+    flag("--schedule", "the rate after that", choices=["cosine", "constant"], default="cosine")
+    flag("--seed", "fixes the split, the order, LoRA and dropout", type=at_least(0), default=0)
+    flag("--precision", "of the passes", choices=["auto", "bf16", "fp32"], default="auto")
+    flag("--checkpoint_activations", "run each layer twice, to save memory", action="store_true")
+
+    flag("--log_every", "steps between lines", type=count, default=10)
+    flag("--eval_every", "steps between evaluations", type=count, default=100)
+    flag("--save_every_steps", "steps between snapshots", type=count, default=100)
+    flag("--tensorboard", "also log to OUT/tensorboard", action="store_true")
+    flag("--device", "auto, cpu, or a type of accelerator", default="auto")
+    flag("--timeout", "most seconds to wait for a peer", type=at_least(1, float), default=600)
+    args = parser.parse_args()
+
+    if args.epochs and args.steps:
+        parser.error("give --epochs or --steps, not both")
+    if Path(args.model).expanduser().is_dir():
+        args.model = str(Path(args.model).expanduser().resolve())
+        if Path(args.model).parent == args.out.resolve():
+            parser.error("--model lies in --out, whose results would replace it. Give a new --out")
+    args.data = args.data or [str(SAMPLE)]
+    if args.lora_alpha is None:
+        args.lora_alpha = 2 * args.lora_rank
+    if args.lr is None and args.model == "tiny":
+        args.lr = 3e-3
+    elif args.lr is None:
+        args.lr = 2e-4 if args.lora_rank else 2e-5
+    return args

@@ -1,0 +1,126 @@
+"""Deal a step's sequences to the ranks, and pack them into rows with no padding.
+
+Sequences in one row must not attend to each other. transformers keeps them apart where the
+positions start again from 0, but not in every model, so that is tried before training.
+"""
+
+import inspect
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from template import IGNORED
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+Sequence = tuple[list[int], list[int]]  # Tokens, and their labels.
+
+row_lengths: list[int] = []  # Of the sequences in the row that the model is working on.
+
+
+@dataclass
+class Batch:
+    rows: list[list[Sequence]]  # This rank's, for one pass of the model each.
+    tokens: int  # These two count all ranks'.
+    learned: int
+
+
+def deal(examples: dict[str, list], seq_len: int, packed: bool) -> Batch:
+    """Every rank makes the same table of rows, and takes its own.
+
+    All get as many, because each pass of the model is a collective.
+    """
+    world_size = dist.get_world_size()
+    tokens = itertools.chain.from_iterable(examples["tokens"])
+    labels = itertools.chain.from_iterable(examples["labels"])
+    sequences = sorted(zip(tokens, labels, strict=True), key=lambda pair: -len(pair[0]))
+    total = sum(len(tokens) for tokens, _ in sequences)
+    learned = sum(label != IGNORED for _, labels in sequences for label in labels)
+
+    fewest = math.ceil(total / seq_len) if packed else len(sequences)
+    for passes in itertools.count(math.ceil(fewest / world_size)):
+        rows: list[list[Sequence]] = [[] for _ in range(passes * world_size)]
+        lengths = [0] * len(rows)
+        for sequence in sequences:  # The longest first, each into the emptiest row.
+            emptiest = lengths.index(min(lengths))
+            rows[emptiest].append(sequence)
+            lengths[emptiest] += len(sequence[0])
+        if max(lengths) <= seq_len:
+            break
+    return Batch(rows[dist.get_rank() :: world_size], total, learned)
+
+
+def predict(
+    model: PreTrainedModel, row: list[Sequence], device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The logits for a row's learned tokens, and those tokens."""
+    row = row or [([0, 0], [IGNORED, IGNORED])]  # A rank with nothing to do still takes part.
+    # Each position predicts the next one's label, so a sequence's last token is no input.
+    inputs = torch.tensor([token for tokens, _ in row for token in tokens[:-1]])
+    targets = torch.tensor([label for _, labels in row for label in labels[1:]])
+    row_lengths[:] = [len(tokens) - 1 for tokens, _ in row]
+    positions = torch.cat([torch.arange(length) for length in row_lengths])
+    wanted = (targets != IGNORED).nonzero().flatten()
+    if len(wanted) == 0:
+        wanted = torch.tensor([0])
+    targets = targets[wanted].to(device)
+    wanted = wanted.to(device)
+
+    arguments: dict[str, Any] = {"input_ids": inputs[None].to(device), "use_cache": False}
+    if len(row) > 1:
+        arguments["position_ids"] = positions[None].to(device)
+    if "logits_to_keep" in inspect.signature(model.forward).parameters:
+        # The head is the largest layer, and is spared the prompts.
+        return model(**arguments, logits_to_keep=wanted).logits[0].float(), targets
+    return model(**arguments).logits[0, wanted].float(), targets
+
+
+def attention_by_sequence(
+    module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **options: Any
+) -> tuple[torch.Tensor, None]:
+    """One call for each sequence. One for the whole row would mostly compute what is masked."""
+    outputs = []
+    start = 0
+    pieces = (tensor.split(row_lengths, dim=2) for tensor in (query, key, value))
+    for length, queries, keys, values in zip(row_lengths, *pieces, strict=True):
+        own = slice(start, start + length)
+        mask = None if attention_mask is None else attention_mask[:, :, own, own]
+        output, _ = sdpa_attention_forward(module, queries, keys, values, mask, **options)
+        outputs.append(output)
+        start += length
+    return torch.cat(outputs, dim=1), None
+
+
+AttentionInterface.register("by_sequence", attention_by_sequence)
+AttentionMaskInterface.register("by_sequence", sdpa_mask)
+
+
+@torch.no_grad()
+def try_packing(model: PreTrainedModel, device: torch.device, precision: str) -> bool:
+    """Whether packed sequences get the logits that they get alone. If so, prepare the model."""
+    generator = torch.Generator().manual_seed(0)
+    vocabulary = model.config.get_text_config().vocab_size
+    row = []
+    for length in (9, 4, 6):
+        tokens = torch.randint(vocabulary // 2, (length,), generator=generator).tolist()
+        row.append((tokens, tokens))
+    model.eval()
+    alone = torch.cat([predict(model, [sequence], device)[0] for sequence in row])
+
+    usual = model.config._attn_implementation
+    if usual == "sdpa":
+        model.set_attn_implementation("by_sequence")
+    try:
+        packed, _ = predict(model, row, device)
+        error = (packed - alone).norm() / alone.norm()
+    except (TypeError, ValueError, RuntimeError):  # Such a model takes no positions.
+        error = torch.tensor(math.inf, device=device)
+    dist.all_reduce(error)  # So that all ranks decide alike.
+    is_exact = error.item() / dist.get_world_size() < (1e-4 if precision == "fp32" else 0.03)
+    if not is_exact:
+        model.set_attn_implementation(usual)
+    return is_exact

@@ -1,0 +1,113 @@
+"""How far the job has come, and the lines that say so."""
+
+import resource
+import sys
+import time
+from argparse import Namespace
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from job import say
+from packing import Batch
+
+
+@dataclass
+class Progress:
+    """A snapshot holds this, beside the weights and the optimizer's state."""
+
+    settings: dict[str, Any]
+    step: int = 0
+    rows: list[dict[str, Any]] = field(default_factory=list)  # Of metrics.jsonl.
+    # Sums since the last evaluation.
+    loss: float = 0.0
+    learned: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+
+    @property
+    def is_evaluated(self) -> bool:
+        return bool(self.rows) and self.rows[-1]["step"] == self.step
+
+    @property
+    def best_step(self) -> int:
+        return min(self.rows, key=lambda row: row["test_loss"])["step"] if self.rows else 0
+
+
+def peak_memory_mb(device: torch.device) -> float:
+    """Of the largest rank."""
+    if device.type == "cpu":
+        unit = 1 if sys.platform == "darwin" else 1024
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    else:
+        peak = torch.accelerator.max_memory_allocated(device)
+    largest = torch.tensor(peak / 1e6, device=device)
+    dist.all_reduce(largest, dist.ReduceOp.MAX)
+    return largest.item()
+
+
+class Log:
+    def __init__(self, progress: Progress, device: torch.device, args: Namespace) -> None:
+        self.progress = progress
+        self.device = device
+        self.args = args
+        self.first_step = progress.step
+        self.began = time.monotonic()
+        self.board = None
+        if args.tensorboard and dist.get_rank() == 0:
+            from torch.utils.tensorboard import SummaryWriter
+
+            # purge_step hides what a killed run logged after its last snapshot.
+            purged = progress.step + 1 if progress.step else 0
+            self.board = SummaryWriter(str(args.out / "tensorboard"), purge_step=purged)
+
+    def plot(self, **values: float) -> None:
+        if self.board:
+            for name, value in values.items():
+                self.board.add_scalar(name, value, self.progress.step)
+            self.board.flush()
+
+    def step(self, batch: Batch, loss_sum: float, rate: float, norm: float, seconds: float) -> None:
+        progress = self.progress
+        progress.step += 1
+        progress.loss += loss_sum
+        progress.learned += batch.learned
+        progress.tokens += batch.tokens
+        progress.seconds += seconds
+        if progress.step % self.args.log_every:
+            return
+        loss = loss_sum / batch.learned
+        speed = progress.tokens / progress.seconds
+        each_step = (time.monotonic() - self.began) / (progress.step - self.first_step)
+        left = round(each_step * (self.args.steps - progress.step))
+        say(
+            f"  step {progress.step} of {self.args.steps} | loss {loss:.4f} | lr {rate:.3g} | "
+            f"grad norm {norm:.3g} | {speed:,.0f} tokens/s | {timedelta(seconds=left)} left"
+        )
+        self.plot(loss=loss, lr=rate, grad_norm=norm, tokens_per_s=speed, seconds_left=left)
+
+    def evaluation(self, loss: float, count: int) -> None:
+        progress = self.progress
+        row: dict[str, Any] = {
+            "step": progress.step,
+            "world_size": dist.get_world_size(),
+            "train_loss": None,
+            "test_loss": loss,
+            "test_count": count,
+            "tokens_per_s": None,
+            "peak_memory_mb": peak_memory_mb(self.device),
+        }
+        line = f"step {progress.step} | test loss {loss:.4f}"
+        if progress.learned:
+            row["train_loss"] = progress.loss / progress.learned
+            row["tokens_per_s"] = progress.tokens / progress.seconds
+            line += f" | train loss {row['train_loss']:.4f} | {row['tokens_per_s']:,.0f} tokens/s"
+        say(line)
+        self.plot(test_loss=loss)
+        progress.rows.append(row)
+        progress.loss = 0.0
+        progress.learned = 0
+        progress.tokens = 0
+        progress.seconds = 0.0

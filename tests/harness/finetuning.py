@@ -1,0 +1,141 @@
+"""Tiny models of many families, chats to train them on, and transformers' own loss to compare."""
+
+import json
+import random
+
+import torch
+
+from .jobs import ROOT
+
+FOLDER = ROOT / "llm_finetune"
+FINETUNE = FOLDER / "finetune.py"
+# Once in torchrun, and not in each of its forks.
+IMPORTED = {"patch": {"code": "import datasets, peft"}}
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+)
+SHAPE = {
+    "hidden_size": 32,
+    "intermediate_size": 40,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+}
+NO_DROPOUT = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+FAMILIES = {
+    "llama": SHAPE | {"tie_word_embeddings": True},
+    "qwen2": SHAPE,
+    "qwen3": SHAPE,
+    "mistral": SHAPE | {"sliding_window": 7},
+    "gemma2": SHAPE | {"sliding_window": 7, "final_logit_softcapping": 2.0},
+    "gemma3_text": SHAPE | {"sliding_window": 7},
+    "phi3": SHAPE,
+    "granite": SHAPE | {"logits_scaling": 0.25},
+    "mixtral": SHAPE | {"num_local_experts": 4},
+    "qwen3_moe": SHAPE | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, **NO_DROPOUT},
+    "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
+    "lfm2": SHAPE | {"layer_types": ["conv", "full_attention"]},
+    "mamba": {"hidden_size": 16, "num_hidden_layers": 1, "state_size": 4},
+}
+LEAKING = {"bloom", "lfm2", "mamba"}
+
+
+def write_tokenizer(directory, template=TEMPLATE, markers=("<|turn|>", "<|end|>"), eos="</s>"):
+    """Bytes as tokens. It adds a start token, and its end token does not end a turn."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+    from transformers import PreTrainedTokenizerFast
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    plain = Tokenizer(models.BPE({letter: n for n, letter in enumerate(alphabet)}, []))
+    plain.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    plain.decoder = decoders.ByteLevel()
+    plain.add_special_tokens(["<s>", eos, *markers])
+    plain.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 256)])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=plain, bos_token="<s>", eos_token=eos)
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(directory)
+    return directory
+
+
+def write_model(directory, family, dtype=torch.float32, **changes):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    write_tokenizer(directory)
+    tokens = {"vocab_size": 263, "bos_token_id": 256, "eos_token_id": 257, "pad_token_id": None}
+    config = AutoConfig.for_model(family, **FAMILIES[family] | tokens | changes)
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config)
+    for weight in model.parameters():  # Large enough for a leak or a wrong position to show.
+        weight.data += 0.1 * torch.randn_like(weight)
+    model.to(dtype).save_pretrained(directory)
+    return directory
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def chats(count, seed=0):
+    chance = random.Random(seed)
+
+    def turn(role):
+        words = chance.choices(["a", "bee", "sea", "do"], k=chance.randint(1, 6))
+        return {"role": role, "content": " ".join(words)}
+
+    roles = (["user", "assistant"] * chance.randint(1, 2) for _ in range(count))
+    return [{"messages": [turn(role) for role in order]} for order in roles]
+
+
+@torch.no_grad()
+def reference_loss(model, directory, rows):
+    """transformers' own, an example at a time, with labels that are put together by hand."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(directory)
+    total, count = 0.0, 0
+    for row in rows:
+        tokens, labels = [tokenizer.bos_token_id], [-100]
+        for message in row["messages"]:
+            pieces = [f"<|turn|>{message['role']}\n", message["content"] + "<|end|>", "\n"]
+            for place, piece in enumerate(pieces):
+                new = tokenizer(piece, add_special_tokens=False)["input_ids"]
+                is_learned = place == 1 and message["role"] == "assistant"
+                tokens += new
+                labels += new if is_learned else [-100] * len(new)
+        learned = sum(label != -100 for label in labels)
+        loss = model(input_ids=torch.tensor([tokens]), labels=torch.tensor([labels])).loss
+        total += loss.item() * learned
+        count += learned
+    return total / count, count
+
+
+def load(directory):
+    from transformers import AutoModelForCausalLM
+
+    model, report = AutoModelForCausalLM.from_pretrained(
+        directory, dtype=torch.float32, output_loading_info=True
+    )
+    assert not report["missing_keys"] and not report["unexpected_keys"]
+    return model
+
+
+def distance(first, second):
+    pairs = zip(load(first).parameters(), load(second).parameters(), strict=True)
+    return max((a - b).abs().max().item() for a, b in pairs)
+
+
+def run_many(launch, processes, runs):
+    """Each run's output, which ends in `status N`. Its --out is its name, unless it gives one."""
+    runs = {name: ["--out", name, *map(str, words)] for name, words in runs.items()}
+    (launch.directory / "runs.json").write_text(json.dumps(runs))
+    env = {"HF_DATASETS_CACHE": launch.directory / "cache", "HF_HUB_OFFLINE": 1}
+    driver = ROOT / "tests/harness/many_runs.py"
+    job = launch.torchrun(processes, driver, FINETUNE, "runs.json", env=env, **IMPORTED).ends(900)
+    logs = {name: launch.directory / f"{name}.log" for name in runs}
+    logs = {name: path.read_text() for name, path in logs.items() if path.exists()}
+    assert job.status == 0, f"{job}\n{[*logs.values()][-1:]}"
+    return logs

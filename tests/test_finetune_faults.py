@@ -1,0 +1,192 @@
+"""llm_finetune survives a kill, stops on a signal, does not hang, and keeps the user's files."""
+
+import json
+import os
+import re
+import signal
+
+import pytest
+
+from harness.checker import check, with_status
+from harness.finetuning import (
+    FINETUNE,
+    FOLDER,
+    IMPORTED,
+    chats,
+    distance,
+    load,
+    reference_loss,
+    run_many,
+    write_model,
+    write_rows,
+)
+from harness.jobs import listening_addresses, until
+from harness.results import metrics
+from harness.slurm import one_node_cluster
+
+# Rank 1 meets a signal while it writes its part of a snapshot, or at a step.
+FAULT = """
+import datasets, peft, os, signal, torch, torch.distributed.checkpoint as dcp
+calls = []
+def interrupted(original):
+    def call(*args, **kwargs):
+        calls.append(1)
+        if len(calls) == {count} and os.environ["RANK"] == "1" and not os.path.exists("struck"):
+            open("struck", "w").close()
+            print("struck", flush=True)
+            os.kill(os.getpid(), signal.{name})
+        return original(*args, **kwargs)
+    return call
+{function} = interrupted({function})
+"""
+IN_A_SAVE = "dcp.FileSystemWriter.write_data"
+IN_A_STEP = "torch.nn.utils.clip_grad_norm_"
+
+
+def fault(name, function, count):
+    return {"patch": {"code": FAULT.format(name=name, function=function, count=count)}}
+
+
+@pytest.fixture
+def job(tmp_path):
+    model = write_model(tmp_path / "base", "llama", attention_dropout=0.1)
+    words = ["--model", model, "--data", write_rows(tmp_path / "chats.jsonl", chats(30))]
+    return [
+        *words,
+        "--global_batch_size",
+        6,
+        "--lr",
+        0.003,
+        "--save_every_steps",
+        3,
+        "--eval_every",
+        4,
+    ]
+
+
+@pytest.mark.parametrize("more", [[], ["--lora_rank", 2]], ids=["all", "lora"])
+@pytest.mark.ci_cases("lora")
+def test_a_kill_in_a_save_and_a_signal_give_the_same_bits(more, job, launch, tmp_path):
+    words = [*job, *more, "--steps", 12]
+    launch.torchrun(3, FINETUNE, *words, "--out", "out", **fault("SIGKILL", IN_A_SAVE, 3)).fails()
+    assert sorted(os.listdir(tmp_path / "out/snapshots")) == ["step-3", "step-4"]
+    (tmp_path / "struck").unlink()
+    stopped = launch.torchrun(3, FINETUNE, *words, "--out", "out", **fault("SIGTERM", IN_A_STEP, 3))
+    assert "Stopped by a signal at step 7" in stopped.fails().stdout
+
+    logs = run_many(launch, 3, {"out": words, "unbroken": words})
+    assert "step-7, with 5 steps to go" in logs["out"]
+    assert distance(tmp_path / "out/model", tmp_path / "unbroken/model") == 0
+    resumed, unbroken = (
+        [(row["step"], row["train_loss"], row["test_loss"]) for row in metrics(tmp_path / name)]
+        for name in ("out", "unbroken")
+    )
+    assert resumed == unbroken and [row[0] for row in resumed] == [0, 4, 8, 12]
+
+
+@pytest.mark.exhaustive
+def test_torchrun_restarts_it(job, launch):
+    struck = fault("SIGKILL", IN_A_STEP, 5)
+    restarted = launch.restarting(1, 2, FINETUNE, *job, "--steps", 6, **struck).succeeds()
+    assert "step-4, with 2 steps to go" in restarted.stdout
+
+
+def test_a_frozen_rank_ends_the_job_which_stays_on_loopback(job, launch):
+    words = [*job, "--steps", 9, "--timeout", 20]
+    frozen = launch.torchrun(2, FINETUNE, *words, cold=True, **fault("SIGSTOP", IN_A_STEP, 2))
+    frozen.wait_for("struck")
+    assert listening_addresses(set(frozen.pids()) - {frozen.pid}) == {"127.0.0.1"}
+    frozen.wait_for("Timed out", seconds=20 + 45)
+    frozen.signal_workers("SIGCONT")  # Which spares the test torchrun's 30 s before its SIGKILL.
+    frozen.fails()
+
+
+def test_another_size_other_settings_and_the_users_files(job, launch, tmp_path):
+    write_model(tmp_path / "base", "llama")  # Without dropout, which depends on the rank.
+    job = [*job, "--optimizer", "sgd", "--schedule", "constant", "--warmup_steps", 0]
+    held_out = chats(4, seed=2)
+    overfitting = ["--model", tmp_path / "base", "--steps", 30, "--eval_every", 3, "--lr", 0.03]
+    overfitting += ["--data", write_rows(tmp_path / "few.jsonl", chats(2))]
+    overfitting += ["--test_data", write_rows(tmp_path / "test.jsonl", held_out)]
+    run_many(launch, 2, {"out": [*job, "--steps", 4], "overfit": overfitting})
+    best = min(metrics(tmp_path / "overfit"), key=lambda row: row["test_loss"])
+    loss, _ = reference_loss(load(tmp_path / "overfit/best"), tmp_path / "base", held_out)
+    assert 0 < best["step"] < 30 and loss == pytest.approx(best["test_loss"], abs=1e-4)
+
+    for mine in ("out/model/notes.md", "theirs/model/notes.md"):
+        (tmp_path / mine).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / mine).write_text("mine")
+    next(tmp_path.glob("overfit/snapshots/step-30/*.distcp")).write_bytes(b"")
+    longer = [*job, "--steps", 8, "--out", "out"]
+    refusals = {
+        "rate": ([*longer, "--lr", 0.1], "--lr is 0.1, and was 0.003"),
+        "data": ([*longer, "--data", "few.jsonl"], "checksum of the data"),
+        "fewer": ([*longer, "--steps", 2], "has 4 steps already"),
+        "theirs": (job, "not from a run that can be resumed"),
+        "overfit": (overfitting, "cannot read overfit/snapshots/step-30"),
+        "own model": ([*longer, "--model", "out/model"], "--model lies in --out"),
+        "no model": (["--model", "missing/model/here"], "cannot load --model"),
+        "short": ([*job, "--seq_len", 5], "raise --seq_len"),
+        "explodes": ([*job, "--lr", 1e30, "--clip", 0], "not finite"),
+        "device": (["--device", "xpu"], "0 xpu devices"),
+        "flag": (["--steps", 0], "--steps: needs a number from 1"),
+    }
+    runs = {name: words for name, (words, _) in refusals.items()}
+    logs = run_many(launch, 1, runs | {"out": longer, "unbroken": [*job, "--steps", 8]})
+    for name, (_, words) in refusals.items():
+        errors = [line for line in logs[name].splitlines() if line.startswith("error: ")]
+        assert len(errors) == 1 and words in errors[0] and logs[name].endswith("status 1\n"), logs[
+            name
+        ]
+    assert [row["world_size"] for row in metrics(tmp_path / "out")] == [2, 2, 1]
+    assert distance(tmp_path / "out/model", tmp_path / "unbroken/model") < 1e-5
+    assert {(tmp_path / name / "model/notes.md").read_text() for name in ("out", "theirs")} == {
+        "mine"
+    }
+    assert json.loads((tmp_path / "out/run.json").read_text())["settings"]["steps"] == 8
+
+
+@pytest.mark.exhaustive
+def test_the_checker_finds_nothing(job, launch):
+    words = [*job, "--steps", 14, "--precision", "fp32", "--out", "{out}"]
+    checked, report = check(launch, FINETUNE, *words, **IMPORTED)
+    assert checked.status == 0 and with_status(report, "not checked") == {
+        "samples"
+    }  # It packs them.
+
+
+@pytest.mark.exhaustive
+def test_a_second_job_is_refused_and_chat_takes_turns(job, launch, tmp_path):
+    first = launch.torchrun(1, FINETUNE, *job, "--steps", 10**6, "--out", "out", **IMPORTED)
+    first.wait_for("step 4 ")
+    launch.torchrun(1, FINETUNE, *job, "--out", "out", **IMPORTED).refuses("another job")
+    os.kill(first.pid, signal.SIGKILL)
+    first.ends()
+    command = f'printf "a\\nb\\n" | "$PYTHON" {FOLDER}/chat.py base --tokens 1'
+    assert launch.command("bash", "-c", command).succeeds().stdout.count("\n") >= 2
+    launch.python(FOLDER / "chat.py", "out").refuses("holds no model")
+
+
+@pytest.mark.exhaustive
+def test_slurms_warning_saves(job, launch, tmp_path):
+    log = tmp_path / "slurm.log"
+    words = [*job, "--steps", 10**6, "--out", tmp_path / "out"]
+    with one_node_cluster(launch) as cluster:
+        submit = ["sbatch", "--parsable", "--nodes=1", f"--output={log}", "sbatch_run.sh", *words]
+        number = cluster.start(*submit, cwd=FOLDER).succeeds().stdout.strip()
+        until(lambda: log.exists() and "step 4 |" in log.read_text(), log.read_text)
+        cluster.ask("scancel", "--signal=TERM", number)  # What --signal=TERM@600 sends.
+        until(lambda: cluster.state(number) == "FAILED", log.read_text)
+    step = re.search(r"Stopped by a signal at step (\d+)", log.read_text())[1]
+    assert (tmp_path / f"out/snapshots/step-{step}/progress.json").exists()
+
+
+@pytest.mark.exhaustive
+def test_two_nodes_of_simulated_accelerators_match_the_cpu(launch, tmp_path):
+    words = ["--steps", 3, "--optimizer", "sgd", "--precision", "fp32", "--lora_rank", 2]
+    words += ["--data", write_rows(tmp_path / "chats.jsonl", chats(30))]
+    launch.torchrun(1, FINETUNE, *words, "--out", "cpu", **IMPORTED).succeeds()
+    each = [{"simulated": {"devices": 1, "first": node}} for node in range(2)]
+    for node in launch.nodes([1, 1], FINETUNE, *words, "--out", "sim", each=each):
+        node.succeeds()
+    assert distance(tmp_path / "cpu/model", tmp_path / "sim/model") < 1e-5
