@@ -7,6 +7,7 @@ python benchmarks/banking77.py score test.csv MODEL
 import csv
 import json
 import sys
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -29,14 +30,14 @@ def read_chats(path: str) -> list[list[dict[str, str]]]:
 def share_right(chats: list[list[dict[str, str]]], name: str) -> float:
     """By greedy decoding in transformers. A reply counts if it is exact, and then ends."""
     tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+    model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
     longest = max(len(tokenizer(chat[2]["content"])["input_ids"]) for chat in chats)
     chats = sorted(chats, key=lambda chat: len(chat[1]["content"]))
     right = 0
     for start in range(0, len(chats), 128):
         batch = chats[start : start + 128]
         prompts = [chat[:2] for chat in batch]
-        inputs = tokenizer.apply_chat_template(
+        inputs: Any = tokenizer.apply_chat_template(
             prompts, add_generation_prompt=True, padding=True, return_tensors="pt"
         )
         output = model.generate(**inputs, max_new_tokens=longest + 1, do_sample=False)

@@ -92,7 +92,10 @@ def load_pretrained(name: str, dtype: torch.dtype | str) -> Pretrained:
         # Under the same name, by which transformers finds how the file's names map to the model's.
         sharded: Any = type(plain.__name__, (plain,), {"__init__": __init__})
         sharded.__module__ = plain.__module__
-        model, report = sharded.from_pretrained(name, dtype=dtype, output_loading_info=True)
+        # Otherwise, where the `kernels` package is installed, it would download code from the hub.
+        model, report = sharded.from_pretrained(
+            name, dtype=dtype, use_kernels=False, output_loading_info=True
+        )
         if report["missing_keys"]:
             raise ValueError(f"its files lack {sorted(report['missing_keys'])[0]}")
     if unused := sorted(report["unexpected_keys"]):
@@ -104,6 +107,7 @@ def load_pretrained(name: str, dtype: torch.dtype | str) -> Pretrained:
     replace_weights(
         model, lambda weight: torch.empty(weight.shape, dtype=weight.dtype, device="meta")
     )
+    nn.Module.to(model, "meta")  # The buffers too.
     return Pretrained(model, shards, config.dtype or torch.float32)
 
 

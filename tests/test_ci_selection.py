@@ -28,9 +28,9 @@ PROMISES = {
     },
     "llm_finetune": {
         "equals one process": "finetune_models::it_equals_transformers_and_one_process[four]",
-        "survives a kill": "finetune_faults::a_kill_in_a_save_and_a_signal_give_the_same_bits[lora]",
+        "survives a kill": "finetune_faults::a_kill_and_a_signal_give_the_same_bits[lora]",
         "does not hang": "finetune_faults::a_frozen_rank_ends_the_job_which_stays_on_loopback",
-        "one line for a mistake": "finetune_faults::another_size_other_settings_and_the_users_files",
+        "one line for a mistake": "finetune_faults::another_size_mistakes_and_the_users_files",
         "loopback": "finetune_faults::a_frozen_rank_ends_the_job_which_stays_on_loopback",
     },
     "rnn_rpc": {

@@ -66,7 +66,7 @@ def job(tmp_path):
 
 @pytest.mark.parametrize("more", [[], ["--lora_rank", 2]], ids=["all", "lora"])
 @pytest.mark.ci_cases("lora")
-def test_a_kill_in_a_save_and_a_signal_give_the_same_bits(more, job, launch, tmp_path):
+def test_a_kill_and_a_signal_give_the_same_bits(more, job, launch, tmp_path):
     words = [*job, *more, "--steps", 12]
     launch.torchrun(3, FINETUNE, *words, "--out", "out", **fault("SIGKILL", IN_A_SAVE, 3)).fails()
     assert sorted(os.listdir(tmp_path / "out/snapshots")) == ["step-3", "step-4"]
@@ -101,7 +101,7 @@ def test_a_frozen_rank_ends_the_job_which_stays_on_loopback(job, launch):
     frozen.fails()
 
 
-def test_another_size_other_settings_and_the_users_files(job, launch, tmp_path):
+def test_another_size_mistakes_and_the_users_files(job, launch, tmp_path):
     write_model(tmp_path / "base", "llama")  # Without dropout, which depends on the rank.
     job = [*job, "--optimizer", "sgd", "--schedule", "constant", "--warmup_steps", 0]
     held_out = chats(4, seed=2)

@@ -36,9 +36,12 @@ class Restart:
         saved = saves.save_steps(self.killed)
         if 0 in matches and not self.rerun.all("read"):
             return 0
-        if set(matches) & set(saved):
-            return max(set(matches) & set(saved))
-        if matches == [0] and first_samples(self.rerun) != first_samples(self.unbroken):
+        if candidates := set(matches) & set(saved):
+            # Weights that do not change match every save. The samples then tell which it was.
+            begins_with = samples_of(self.rerun, 1)
+            fitting = [n for n in candidates if samples_of(self.unbroken, n + 1) == begins_with]
+            return max(fitting or candidates)
+        if matches == [0] and samples_of(self.rerun, 1) != samples_of(self.unbroken, 1):
             matches = []  # It went on in the data, and lost only the weights.
         return max(matches or saved or [0])
 
@@ -77,8 +80,8 @@ def weights(step: Record) -> list:
     return list(step.before.values())
 
 
-def first_samples(trial: Trial) -> list:
-    return [call.samples for call in trial.calls_by_step(0)[1][-1:]]
+def samples_of(trial: Trial, step: int) -> list:
+    return [call.samples for call in trial.calls_by_step(0)[step][-1:]]
 
 
 class Pair:
