@@ -30,7 +30,7 @@ def read_chats(path: str) -> list[list[dict[str, str]]]:
 def share_right(chats: list[list[dict[str, str]]], name: str) -> float:
     """By greedy decoding in transformers. A reply counts if it is exact, and then ends."""
     tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
-    model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+    model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     longest = max(len(tokenizer(chat[2]["content"])["input_ids"]) for chat in chats)
     chats = sorted(chats, key=lambda chat: len(chat[1]["content"]))
     right = 0

@@ -110,6 +110,10 @@ def tokenise(
     return datasets.concatenate_datasets(parts), counts
 
 
+def files_of(sources: list[str]) -> set[Path]:
+    return {file.resolve() for source in sources for file in tables.find_files(source)}
+
+
 def load_examples(template: Template, directory: Path, args: Namespace) -> Examples:
     def load(sources: list[str], name: str) -> tuple[Dataset, Counter]:
         with on_every_rank():
@@ -122,6 +126,8 @@ def load_examples(template: Template, directory: Path, args: Namespace) -> Examp
         test, test_counts = load(args.test_data, "test")
         longest = max(longest, test_counts["longest"])
         counts += test_counts
+        if both := sorted(files_of(args.data) & files_of(args.test_data)):
+            say(f"note: {both[0]} is in --data too, so the test loss is not a held-out one.")
     elif len(train) < 2:
         raise UsageError("one example is too few to hold some out. Add more, or give --test_data.")
     else:

@@ -56,13 +56,21 @@ def export_model(pretrained: Pretrained, tokenizer: Any, stop: list[int], direct
                 torch.save(tensor.to("cpu", dtype, copy=True), path)
                 state[name] = torch.load(path, mmap=True)
         if dist.get_rank() == 0:
-            plain.generation_config = copy.deepcopy(model.generation_config)
-            before = plain.generation_config.eos_token_id
-            before = before if isinstance(before, list) else [before]
-            ends = [token for token in [*stop, *before] if token is not None]
-            plain.generation_config.eos_token_id = list(dict.fromkeys(ends))
             plain.save_pretrained(directory, state_dict=state, max_shard_size=LARGEST_FILE)
+            write_generation_config(model, stop, directory)
             tokenizer.save_pretrained(directory)
+        state.clear()  # NFS cannot delete a file that is still mapped.
+
+
+def write_generation_config(model: PreTrainedModel, stop: list[int], directory: Path) -> None:
+    """The model's own, with more tokens to stop at."""
+    config = copy.deepcopy(model.generation_config)
+    before = config.eos_token_id
+    before = before if isinstance(before, list) else [before]
+    ends = [token for token in [*stop, *before] if token is not None]
+    config.eos_token_id = list(dict.fromkeys(ends))
+    # save_pretrained would refuse what many models ship, such as a temperature without do_sample.
+    config.to_json_file(directory / "generation_config.json")
 
 
 @torch.no_grad()

@@ -11,6 +11,7 @@ import functools
 import json
 import math
 import os
+import pickle
 import signal
 import sys
 import time
@@ -207,8 +208,14 @@ def load(model: nn.Module, optimizer: Optimizer, step: int, out: RunDirectory) -
     # get_state_dict also makes the optimizer's tensors. DCP loads only into those that exist.
     state = state_that_trains(model, optimizer)
     try:
+        # A weight that has had no gradient, as in an unused vision tower, has no saved moments.
+        saved = dcp.FileSystemReader(out.snapshot(step)).read_metadata().state_dict_metadata
+        owners = {key.rpartition(".")[0] for key in saved}
+        for name in list(state["optimizer"]["state"]):
+            if f"optimizer.state.{name}" not in owners:
+                del state["optimizer"]["state"][name]
         dcp.load(state, checkpoint_id=out.snapshot(step))
-    except dcp.CheckpointException as error:
+    except (dcp.CheckpointException, OSError, EOFError, pickle.UnpicklingError) as error:
         raise UsageError(
             f"cannot read {out.snapshot(step)}: {cause(error)}. Move it away, to resume from the "
             "one before."
@@ -222,9 +229,10 @@ def load(model: nn.Module, optimizer: Optimizer, step: int, out: RunDirectory) -
     )
 
 
-def cause(error: dcp.CheckpointException) -> str:
-    first, _ = next(iter(error.failures.values()))
-    return f"{first!r:.200}"
+def cause(error: BaseException) -> str:
+    if isinstance(error, dcp.CheckpointException):
+        error, _ = next(iter(error.failures.values()))
+    return f"{error!r:.200}"
 
 
 def find_progress(out: RunDirectory, examples: Examples, args: Namespace) -> Progress:
@@ -233,7 +241,7 @@ def find_progress(out: RunDirectory, examples: Examples, args: Namespace) -> Pro
     settings["the checksum of the data's tokens"] = examples.checksum
     steps = out.saved_steps()
     if not steps:
-        return Progress(settings)
+        return Progress(settings, args.steps)
     progress = Progress(**out.read_progress(steps[-1]))
     for name, value in settings.items():
         if progress.settings[name] != value:
@@ -245,6 +253,9 @@ def find_progress(out: RunDirectory, examples: Examples, args: Namespace) -> Pro
     if left < 0:
         raise UsageError(f"{out.path} has {progress.step} steps already. Ask for at least as many.")
     say(f"Resuming from {out.snapshot(progress.step)}, with {left} steps to go.")
+    if progress.planned_steps != args.steps:
+        say(f"note: the schedule was for {progress.planned_steps} steps, and is planned anew.")
+        progress.planned_steps = args.steps
     return progress
 
 
@@ -268,8 +279,6 @@ def run_steps(
             sys.exit(75)
 
     packed = try_packing(model, device, args.precision)
-    if not packed:
-        say("note: packed examples would see each other in this model, so each is run by itself.")
     make_batch = functools.partial(deal, seq_len=args.seq_len, packed=packed)
     log = Log(progress, device, args)
 
@@ -360,7 +369,7 @@ def export_results(
 
     if progress.best_step == 0:
         say("note: the held-out loss was lowest before training. Try a lower --lr.")
-    elif progress.best_step < progress.step or (out.path / "best").exists():
+    elif progress.best_step < progress.step or (out.path / "best").exists():  # Or it is stale.
         load(pretrained.model, optimizer, progress.best_step, out)
         with out.filling(out.path / "best") as directory:
             export_model(pretrained, tokenizer, stop_tokens, directory)

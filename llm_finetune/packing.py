@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from job import say
 from template import IGNORED
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -95,8 +96,15 @@ def attention_by_sequence(
     return torch.cat(outputs, dim=1), None
 
 
+def mask_by_sequence(local_size: int | None = None, **options: Any) -> torch.Tensor | None:
+    """None unless a sliding window needs one, because a mask rules out flash attention."""
+    if local_size is None or max(row_lengths) <= local_size:
+        return None
+    return sdpa_mask(local_size=local_size, **options)
+
+
 AttentionInterface.register("by_sequence", attention_by_sequence)
-AttentionMaskInterface.register("by_sequence", sdpa_mask)
+AttentionMaskInterface.register("by_sequence", mask_by_sequence)
 
 
 @torch.no_grad()
@@ -120,7 +128,12 @@ def try_packing(model: PreTrainedModel, device: torch.device, precision: str) ->
     except (TypeError, ValueError, RuntimeError):  # Such a model takes no positions.
         error = torch.tensor(math.inf, device=device)
     dist.all_reduce(error)  # So that all ranks decide alike.
-    is_exact = error.item() / dist.get_world_size() < (1e-4 if precision == "fp32" else 0.03)
-    if not is_exact:
-        model.set_attn_implementation(usual)
-    return is_exact
+    mean_error = error.item() / dist.get_world_size()
+    if mean_error < (1e-4 if precision == "fp32" else 0.03):
+        return True
+    model.set_attn_implementation(usual)
+    say(
+        f"note: packing changes this model's logits (relative error {mean_error:.2g}), so each "
+        "example is run by itself."
+    )
+    return False

@@ -19,6 +19,7 @@ class Progress:
     """A snapshot holds this, beside the weights and the optimizer's state."""
 
     settings: dict[str, Any]
+    planned_steps: int
     step: int = 0
     rows: list[dict[str, Any]] = field(default_factory=list)  # Of metrics.jsonl.
     # Sums since the last evaluation.

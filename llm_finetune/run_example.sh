@@ -21,6 +21,8 @@ fi
 # torchrun would give each process one thread, and print a warning about it.
 cores=$(nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$((cores > processes ? cores / processes : 1))}
+# After Ctrl-C or SIGTERM, torchrun would allow the save only 30 s.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-600}
 # Without --local-addr, torchrun hangs on a machine whose host name does not resolve.
 exec "$python" -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node "$processes" \
   "$here/finetune.py" "$@"

@@ -6,6 +6,7 @@
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --time=04:00:00
 #
 # Ten minutes before the limit, torchrun gets SIGTERM and the ranks save. Submit again to carry on.

@@ -4,6 +4,7 @@ A row becomes a conversation, {"messages", "tools", "first_learned"}, or a plain
 {"prompt", "completion"}.
 """
 
+import csv
 import glob
 import json
 import re
@@ -76,9 +77,12 @@ def read_file(path: Path) -> Dataset:
         return Dataset.from_text(name, encoding="utf-8-sig")
     # Every cell stays text. Otherwise 007 would become 7, and "None" an empty cell.
     options: dict[str, Any] = {"sep": "\t" if reader == "tsv" else ",", "na_filter": False}
-    columns = Dataset.from_csv(name, nrows=1, **options).column_names
+    # With this engine, and the header read as a row, a stray quote or comma is an error.
+    options |= {"engine": "python", "header": None}
+    csv.field_size_limit(2**31 - 1)
+    columns = [str(cell) for cell in Dataset.from_csv(name, nrows=1, **options)[0].values()]
     as_text = datasets.Features({column: datasets.Value("string") for column in columns})
-    return Dataset.from_csv(name, features=as_text, **options)
+    return Dataset.from_csv(name, names=columns, features=as_text, **options).skip(1)
 
 
 def read_from_hub(source: str, held_out: bool) -> Dataset:
@@ -128,12 +132,23 @@ def select_columns(table: Dataset, renamed: dict[str, str], name: str) -> tuple[
             used = {columns[ours]: ours for ours in needed + optional if ours in columns}
             unused = [column for column in found if column not in used]
             note = f"{kind}, without the columns {', '.join(unused)}" if unused else kind
+            require_one_type(table, used, name)
             return table.select_columns(list(used)).rename_columns(used), note
     known = "; ".join(" and ".join(needed) for needed, _ in FORMATS.values())
     raise UsageError(
         f"{name} has the columns {found}, and needs one of these: {known}. Say which is which, "
         "as in --columns instruction=question output=answer."
     )
+
+
+def require_one_type(table: Dataset, used: dict[str, str], name: str) -> None:
+    """In a mixed column, `datasets` parses every string as JSON, so that "1.50" becomes 1.5."""
+    for column, ours in used.items():
+        if isinstance(table.features[column], datasets.Json) and ours != "tools":
+            raise UsageError(
+                f"the column {column!r} of {name} mixes types, such as text and numbers. Put "
+                "every number in quotes."
+            )
 
 
 def standard_row(row: dict[str, Any]) -> dict[str, Any]:
@@ -187,6 +202,8 @@ def without_nulls(value: Any) -> Any:
 def turns(row: dict[str, Any], column: str) -> list[dict[str, Any]]:
     messages = []
     for turn in listed(row, column):
+        if not turn.get("tool_calls"):  # Servers log an empty list for an ordinary reply.
+            turn.pop("tool_calls", None)
         role = turn.pop("role", None) or turn.pop("from", None)
         content = turn.pop("content", turn.pop("value", "" if "tool_calls" in turn else None))
         if isinstance(content, list) and all(part.get("type") == "text" for part in content):

@@ -7,11 +7,14 @@ token that ends the turn. They are found by rendering the conversation with and 
 import functools
 import re
 from dataclasses import dataclass, field
+from datetime import date
 from typing import Any
 
 from job import UsageError
 
 IGNORED = -100  # The label of a token that is not learned.
+# For templates that write today's date. The real one would give a resumed run other tokens.
+TODAY = date(2026, 1, 1)
 
 
 @dataclass
@@ -36,7 +39,11 @@ class Template:
                 "the model has no chat template. Use its instruct version, or give --chat_template"
             )
         return self.tokenizer.apply_chat_template(
-            messages, tools=tools, add_generation_prompt=prompt, tokenize=False
+            messages,
+            tools=tools,
+            add_generation_prompt=prompt,
+            tokenize=False,
+            strftime_now=TODAY.strftime,
         )
 
     @functools.cached_property
@@ -66,18 +73,27 @@ class Template:
             if message["role"] != "assistant" or is_empty or not is_wanted:
                 continue
             prompt = self.render(messages[:number], tools, prompt=True)
-            whole = self.render(messages[: number + 1], tools)
-            if not whole.startswith(prompt):
-                raise UsageError(
-                    "the chat template's generation prompt is not how it begins this reply, so the "
-                    "reply cannot be told apart. Give --chat_template one where it is"
-                )
+            whole = prompt + self.last_reply(messages[: number + 1], tools)
             end = self.end_of_reply(whole, len(prompt))
             if not whole.startswith(texts[-1].characters):
                 texts.append(Text())
             texts[-1].characters = whole[:end]
             texts[-1].learned.append((len(prompt), end))
         return texts
+
+    def last_reply(self, messages: list[dict], tools: Any) -> str:
+        """What the template writes after the generation prompt."""
+        prompt = self.render(messages[:-1], tools, prompt=True)
+        whole = self.render(messages, tools)
+        if whole.startswith(prompt):
+            return whole.removeprefix(prompt)
+        # Mistral v0.3 writes the system message only while it waits for a reply.
+        if messages[0]["role"] == "system" and whole == self.render(messages[1:], tools):
+            return self.last_reply(messages[1:], tools)
+        raise UsageError(
+            "the chat template's generation prompt is not how it begins this reply, so the reply "
+            "cannot be told apart. Give --chat_template one where it is"
+        )
 
     def end_of_reply(self, whole: str, start: int) -> int:
         markers = list(self.any_marker.finditer(whole, start))
@@ -91,17 +107,24 @@ class Template:
         if tools and self.render(messages, tools) == self.render(messages):
             raise UsageError("the chat template ignores tools. Use a model that has them")
         for number, message in enumerate(messages):
-            if message["role"] in ("user", "assistant") and "tool_calls" not in message:
-                continue
-            # Up to the next turn, because a system message may be merged into that.
-            end = number + (1 if "tool_calls" in message else 2)
-            changed = {key: value for key, value in message.items() if key != "tool_calls"}
-            if "tool_calls" not in message:
-                changed["content"] += " and more"
-            others = [*messages[:number], changed, *messages[number + 1 : end]]
-            if self.render(messages[:end], tools) == self.render(others, tools):
-                what = "calls of tools" if "tool_calls" in message else f"{message['role']} turns"
-                raise UsageError(f"the chat template ignores {what}. Use another, or remove them")
+            role = message["role"]
+            if role in ("user", "assistant") and message.keys() == {"role", "content"}:
+                continue  # Every template knows these.
+            # A system message may be merged into the next turn, so render that too.
+            end = number + (1 if role == "assistant" else 2)
+            rendered = self.render(messages[:end], tools)
+            for part in filter(message.get, ("content", "reasoning_content", "tool_calls")):
+                changed = dict(message)
+                if part == "tool_calls":
+                    del changed[part]
+                else:
+                    changed[part] += " and more"
+                others = [*messages[:number], changed, *messages[number + 1 : end]]
+                if self.render(others, tools) == rendered:
+                    raise UsageError(
+                        f"the chat template ignores the {part} of this {role} turn. Remove it, or "
+                        "use another template"
+                    )
 
     def plain(self, prompt: str, completion: str) -> list[Text]:
         """Text with no template. Only the completion and the end token are learned."""
@@ -121,7 +144,7 @@ class Template:
         tokens = encoded["input_ids"]
         labels = []
         for token, (first, last) in zip(tokens, encoded["offset_mapping"], strict=True):
-            # Some tokenizers give a space no width. It belongs to the text before its place.
+            # Some tokenizers give a space at 7 the offsets (8, 8). Count it as (7, 8).
             first = min(first, last - 1)
             is_learned = any(first < end and last > start for start, end in text.learned)
             labels.append(token if is_learned else IGNORED)

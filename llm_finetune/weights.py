@@ -73,7 +73,7 @@ def load_pretrained(name: str, dtype: torch.dtype | str) -> Pretrained:
     mesh = DeviceMesh.from_group(dist.group.WORLD, "cpu")  # type: ignore[arg-type]
 
     def split(weight: nn.Parameter) -> torch.Tensor:
-        # It cannot stack no experts, so where the last rank would get none, split their columns.
+        # transformers fails on a rank that gets no expert. Then give each a part of every expert.
         leaves_a_rank_out = len(weight.chunk(mesh.size())) < mesh.size()
         dimension = 2 if weight.dim() == 3 and leaves_a_rank_out else 0
         return distribute_tensor(weight, mesh, [Shard(dimension)], src_data_rank=None)
@@ -92,7 +92,7 @@ def load_pretrained(name: str, dtype: torch.dtype | str) -> Pretrained:
         # Under the same name, by which transformers finds how the file's names map to the model's.
         sharded: Any = type(plain.__name__, (plain,), {"__init__": __init__})
         sharded.__module__ = plain.__module__
-        # Otherwise, where the `kernels` package is installed, it would download code from the hub.
+        # Without use_kernels=False, the `kernels` package would download code from the hub.
         model, report = sharded.from_pretrained(
             name, dtype=dtype, use_kernels=False, output_loading_info=True
         )

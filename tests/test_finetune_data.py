@@ -25,6 +25,7 @@ WITH_TOOLS += [turn("assistant", "A1")]
 TEMPLATES = {
     "llama3": ("<|end_of_text|>", "{}<|eot_id|>"),
     "llama3_1": ("<|eot_id|>", "{}<|eot_id|>"),
+    "llama3_2": ("<|eot_id|>", "{}<|eot_id|>"),
     "qwen2_5": ("<|endoftext|>", "{}<|im_end|>"),
     "qwen3": ("<|im_end|>", "<think>\n\n</think>\n\n{}<|im_end|>"),
     "gemma3": ("<eos>", "{}<end_of_turn>"),
@@ -34,6 +35,12 @@ TEMPLATES = {
     "phi4": ("<|im_end|>", "{}<|im_end|>"),
     "smollm2": ("<|im_end|>", "{}<|im_end|>"),
 }
+# Like Mistral v0.3's, it writes the system message only in a user turn that comes last.
+SYSTEM_LAST = (
+    "{% for m in messages if m.role != 'system' %}<|turn|>{% if m.role == 'user' and loop.last "
+    "and messages[0].role == 'system' %}{{ messages[0].content }} {% endif %}{{ m.content }}<|end|>"
+    "{% endfor %}{% if add_generation_prompt %}<|turn|>{% endif %}"
+)
 MARKER = re.compile(r"<\|\w+\|>|<\w+_of_turn>|</?think>|\[/?INST\]")
 
 
@@ -66,6 +73,15 @@ def test_real_templates(launch, tmp_path):
     runs["no tools"] = [*tools, "--model", tmp_path / "smollm2"]
     runs["no system"] = [*chat, "--model", real_template(tmp_path, "gemma")]
     runs["thinks first"] = [*chat, "--model", real_template(tmp_path, "qwen3_thinking_2507")]
+    runs["system last"] = [*chat, "--model", write_tokenizer(tmp_path / "last", SYSTEM_LAST)]
+    replies = {
+        "no calls": turn("assistant", "A1", tool_calls=[]),
+        "text and call": turn("assistant", "I will add.", tool_calls=[CALL]),
+        "reasoning": turn("assistant", "A1", reasoning_content="Hmm."),
+    }
+    for name, reply in replies.items():
+        data = write_rows(tmp_path / f"{name}.jsonl", [{"messages": [CHAT[1], reply]}])
+        runs[name] = ["--show", 1, "--data", data, "--model", tmp_path / "llama3_1"]
     logs = run_many(launch, 1, runs)
 
     for name, (_, reply) in TEMPLATES.items():
@@ -77,6 +93,12 @@ def test_real_templates(launch, tmp_path):
     assert "ignores tools" in refusal(logs["no tools"])
     assert "System role not supported" in refusal(logs["no system"])
     assert learned(logs["thinks first"])[-1] == "\n</think>\n\nA2<|im_end|>"
+    assert "Today Date: 01 Jan 2026" in logs["llama3_2"]  # On any day, so that a run can resume.
+    assert learned(logs["system last"]) == ["A1<|end|>", "A2<|end|>"]
+    assert "Be brief. Q1" in logs["system last"] and "Be brief. Q2" in logs["system last"]
+    assert learned(logs["no calls"]) == ["A1<|eot_id|>"]
+    assert "ignores the content" in refusal(logs["text and call"])
+    assert "ignores the reasoning_content" in refusal(logs["reasoning"])
 
 
 @pytest.fixture(scope="module")
@@ -116,6 +138,11 @@ def read(launch_once):
         "broken.jsonl": b'{"text": "a"}\n{"text": \n',
         "empty.jsonl": b"",
         "latin.csv": "text\ncafé\n".encode("latin-1"),
+        "comma.csv": b"instruction,output\nQ,A, B\nQ,A\n",
+        "short.csv": b"instruction,output\nQ,A\nQ\n",
+        "quote.tsv": b'instruction\toutput\n"Q\tA\nQ\tA\nQ\tsay "A"\n',
+        "mixed.jsonl": b'{"text": "1.50"}\n{"text": 2}\n',
+        "long.csv": b"instruction,output,notes\nQ,A," + b"x" * 200_000,
         "plain.jinja": b"{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}",
         "odd.jinja": TEMPLATE.replace("assistant\n", "assistant\nWell").encode(),
     }
@@ -135,7 +162,7 @@ def read(launch_once):
         "no end": [*runs["messages"], "--chat_template", "plain.jinja"],
         "other prompt": [*runs["messages"], "--chat_template", "odd.jinja"],
     }
-    runs |= {name: ["--data", name] for name in ("broken.jsonl", "empty.jsonl", "latin.csv")}
+    runs |= {name: ["--data", name] for name in files if name in READ | REFUSED}
     return run_many(
         launch_once,
         1,
@@ -155,6 +182,7 @@ READ = {
     "columns": (["A<|end|>"], "user\nQ<|end|>"),
     "directory": ([f"{reply}<|end|>" for reply in ("A", "007", "None", "A", "A")], "README.md"),
     "pattern": (["A<|end|>", "A<|end|>", "Plain</s>"], "3 rows"),
+    "long.csv": (["A<|end|>"], "without the columns notes"),
 }
 REFUSED = {
     "other": "['question', 'answer']",
@@ -165,6 +193,10 @@ REFUSED = {
     "broken.jsonl": "cannot read broken.jsonl",
     "empty.jsonl": "cannot read empty.jsonl",
     "latin.csv": "utf-8",
+    "comma.csv": "Expected 2 fields in line 2",
+    "short.csv": "row 2 of short.csv",
+    "quote.tsv": "cannot read quote.tsv",
+    "mixed.jsonl": "mixes types",
     "no end": "special token",
     "other prompt": "cannot be told apart",
 }

@@ -15,6 +15,7 @@ from harness.finetuning import (
     reference_loss,
     run_many,
     write_model,
+    write_model_with_vision,
     write_rows,
 )
 from harness.results import metrics
@@ -79,6 +80,24 @@ def test_it_equals_transformers_and_one_process(families, launch, tmp_path):
             assert saved and all("lora_" in key for key in saved), name
 
 
+def test_a_model_with_an_unused_vision_tower_resumes(launch, tmp_path):
+    model = write_model_with_vision(tmp_path / "base")
+    data = write_rows(tmp_path / "chats.jsonl", chats(12))
+    job = ["--model", model, "--data", data, "--test_data", data, "--global_batch_size", 4]
+    job += ["--lr", 0.01, "--schedule", "constant", "--warmup_steps", 0]
+    runs = {
+        "first": [*job, "--steps", 2, "--out", "out"],
+        "out": [*job, "--steps", 4],
+        "unbroken": [*job, "--steps", 4],
+    }
+    logs = run_many(launch, 2, runs)
+
+    assert logs["out"].endswith("status 0\n"), logs["out"]
+    assert "the schedule was for 2 steps" in logs["out"] and "is in --data too" in logs["out"]
+    assert distance(tmp_path / "out/model", tmp_path / "unbroken/model") == 0
+    assert distance(tmp_path / "out/model", model) > 1e-3
+
+
 def test_the_export_keeps_its_type_and_templates_and_stops(launch, tmp_path):
     from safetensors.torch import load_file
     from transformers import AutoTokenizer
@@ -86,6 +105,8 @@ def test_the_export_keeps_its_type_and_templates_and_stops(launch, tmp_path):
     model = write_model(tmp_path / "base", "llama", torch.bfloat16)
     (model / "additional_chat_templates").mkdir()
     (model / "additional_chat_templates/other.jinja").write_text("{{ messages }}")
+    # A temperature without do_sample, which transformers loads, and refuses to save.
+    (model / "generation_config.json").write_text('{"temperature": 0.6, "eos_token_id": 257}')
     question = {"role": "user", "content": "ping"}
     rows = [{"messages": [question, {"role": "assistant", "content": "pong"}]}] * 8
     job = ["--model", model, "--data", write_rows(tmp_path / "chats.jsonl", rows), "--steps", 40]

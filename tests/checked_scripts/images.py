@@ -66,6 +66,8 @@ def main(batch_size, out):
             with open(out / "next", "wb") as file:
                 torch.save(saved, file)
             (out / "next").rename(out / f"epoch-{epoch}.pt")
+    averaged = torch.optim.swa_utils.AveragedModel(net)
+    torch.optim.swa_utils.update_bn(loader, averaged, device)  # Training mode, and no gradient.
     dist.barrier(device_ids=[device.index])
     dist.destroy_process_group()
 

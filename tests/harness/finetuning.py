@@ -74,6 +74,21 @@ def write_model(directory, family, dtype=torch.float32, **changes):
     return directory
 
 
+def write_model_with_vision(directory):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    write_tokenizer(directory)
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 2, "image_size": 8, "patch_size": 4}
+    text = SHAPE | {"vocab_size": 263}
+    config = AutoConfig.for_model(
+        "gemma3", text_config=text, vision_config=vision, mm_tokens_per_image=4
+    )
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(directory)
+    return directory
+
+
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path

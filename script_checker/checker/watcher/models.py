@@ -70,9 +70,6 @@ def call(original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwarg
     if getattr(thread, "in_model", False) or in_backward or next(module.parameters(), None) is None:
         return original(module, *args, **kwargs)
 
-    if journal.caller().f_code.co_name == "update_bn":  # It needs training mode, and no gradient.
-        return original(module, *args, **kwargs)
-
     model = unwrapped(module)
     loader, loaded = loaders.newest or (None, [])
     loaders.newest = None
@@ -89,6 +86,8 @@ def call(original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwarg
             output = original(module, *args, **kwargs)
     finally:
         thread.in_model = False
+    if journal.caller().f_code.co_name == "update_bn":  # Training mode is right there.
+        return output
 
     number = next(numbers)
     with torch._C.DisableTorchFunction():
