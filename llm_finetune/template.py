@@ -15,6 +15,7 @@ from job import UsageError
 IGNORED = -100  # The label of a token that is not learned.
 # For templates that write today's date. The real one would give a resumed run other tokens.
 TODAY = date(2026, 1, 1)
+DATE_CALL = re.compile(r"""strftime_now\(["'](?P<format>.*?)["']\)""")
 
 
 @dataclass
@@ -38,12 +39,10 @@ class Template:
             raise UsageError(
                 "the model has no chat template. Use its instruct version, or give --chat_template"
             )
+        source = self.tokenizer.get_chat_template(tools=tools)
+        source = DATE_CALL.sub(lambda call: repr(TODAY.strftime(call["format"])), source)
         return self.tokenizer.apply_chat_template(
-            messages,
-            tools=tools,
-            add_generation_prompt=prompt,
-            tokenize=False,
-            strftime_now=TODAY.strftime,
+            messages, tools, chat_template=source, add_generation_prompt=prompt, tokenize=False
         )
 
     @functools.cached_property

@@ -155,14 +155,13 @@ def fill(model: PreTrainedModel, shards: dict[str, torch.Tensor], seed: int) -> 
             weight.zero_()
         else:
             loaded: Any = shards.pop(name.replace(".base_layer", ""))
-            weight.copy_(
-                DTensor.from_local(
-                    loaded.to_local(),
-                    weight.device_mesh,
-                    loaded.placements,
-                    shape=weight.shape,
-                    stride=weight.stride(),
-                )
+            on_device = DTensor.from_local(
+                loaded.to_local(),
+                weight.device_mesh,
+                loaded.placements,
+                shape=weight.shape,
+                stride=weight.stride(),
             )
+            weight.to_local().copy_(on_device.redistribute(placements=weight.placements).to_local())
     for name, buffer in model.named_buffers():
         buffer.copy_(shards.pop(name))
