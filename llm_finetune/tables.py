@@ -68,6 +68,8 @@ def read_file(path: Path) -> Dataset:
     reader = reader_for(path)
     if reader is None:
         raise UsageError(f"its name should end in one of {', '.join(READERS)}")
+    if path.stat().st_size == 0:
+        raise UsageError("it is empty")
     name = glob.escape(str(path.absolute()))
     if reader == "json":
         return Dataset.from_json(name)
@@ -82,7 +84,10 @@ def read_file(path: Path) -> Dataset:
     csv.field_size_limit(2**31 - 1)
     columns = [str(cell) for cell in Dataset.from_csv(name, nrows=1, **options)[0].values()]
     as_text = datasets.Features({column: datasets.Value("string") for column in columns})
-    return Dataset.from_csv(name, names=columns, features=as_text, **options).skip(1)
+    table = Dataset.from_csv(name, names=columns, features=as_text, **options)
+    if len(table) == 1:
+        raise UsageError("it has a header and no rows")
+    return table.skip(1)
 
 
 def read_from_hub(source: str, held_out: bool) -> Dataset:
@@ -113,7 +118,10 @@ def read(sources: list[str], renamed: dict[str, str], held_out: bool) -> dict[st
             table = read_file(place) if isinstance(place, Path) else read_from_hub(place, held_out)
         except Exception as error:  # Each of the library's readers has its own kinds.
             cause = str(error.__cause__ or error) or "it is empty"
-            raise UsageError(f"cannot read {place}: {cause}. Mend or convert it.") from error
+            raise UsageError(
+                f"cannot read {place}: {cause}. Mend or convert it. Text must be UTF-8, and a "
+                ".csv must be separated by commas."
+            ) from error
         tables[str(place)], note = select_columns(table, renamed, str(place))
         notes.append(note)
     rows = sum(len(table) for table in tables.values())
