@@ -35,7 +35,7 @@ address_of() {
 start_launcher() {
   local host=$1 python=$2 other
   shift 2
-  other=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | grep -vxF -m 1 "$SLURMD_NODENAME" || true)
+  other=$(grep -vxF -m 1 "$SLURMD_NODENAME" <(scontrol show hostnames "$SLURM_JOB_NODELIST") || true)
   if [[ -n $other && $(getent hosts "$(hostname)") =~ ^(127\.|::1|$) ]]; then
     other=$(getent ahostsv4 "$(address_of "$other")" | awk 'NR == 1 {print $1}')
     export GLOO_SOCKET_IFNAME=${GLOO_SOCKET_IFNAME:-$(ip -o route get "$other" | sed 's/.* dev \([^ ]*\).*/\1/')}
