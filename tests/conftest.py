@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -7,6 +8,9 @@ from harness.jobs import ROOT, Launcher, first_lines
 from harness.llamas import write_examples, write_llama
 from harness.mirror import serve_data_sets
 from tools.hosts import NoNamespaces, two_hosts
+
+# A shell's background job ignores SIGINT, and so would every script that the tests launch.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

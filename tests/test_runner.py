@@ -55,9 +55,9 @@ def test_an_unknown_name_runs_nothing(name, launch, tmp_path):
 def test_a_broken_example_fails(script, result, launch, tmp_path):
     project = tmp_path / "my project"
     shutil.copytree(ROOT / "tools", project / "tools")
-    for name in (RUNNER, "requirements.txt"):
-        shutil.copy(ROOT / name, project)
     (project / "rnn_rpc").mkdir()
+    for name in (RUNNER, "requirements.txt", "rnn_rpc/requirements.txt"):
+        shutil.copy(ROOT / name, project / name)
     (project / "rnn_rpc/run_example.sh").write_text('exec "$PYTHON" "$(dirname "$0")/$1"')
     (project / "rnn_rpc/main.py").write_text(script)
     job = launch.command(project / RUNNER, "rnn_rpc", "--limit", 2, "--no-warnings").fails()
