@@ -25,7 +25,7 @@ def draw_chart(results: dict[str, Any], path: Path) -> None:
     panel.set_yticks(
         range(len(rows)), [f"{row.work.replace('`', '')}  vs  {row.against}" for row in rows]
     )
-    panel.set_xlabel("Bar: median, orange where the baseline is faster. Line: all rounds.")
+    panel.set_xlabel("Bar: median, orange where the baseline is faster.\nLine: all rounds.")
     panel.margins(y=0.01)
     figure.suptitle("Our speed as a multiple of each baseline's")
     figure.savefig(path, dpi=100)
