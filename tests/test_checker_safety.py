@@ -1,5 +1,6 @@
 """script_checker harms nothing, bounds every wait, and leaves no process."""
 
+import io
 import os
 import signal
 
@@ -129,3 +130,30 @@ time.sleep(3600)
     assert "Traceback" not in job.fails().output
     until(lambda: not any(map(is_alive, pids)), "the ranks and their helpers to go", 30)
     assert name == "SIGKILL" or not list(tmp_path.glob("checker-*"))
+
+
+def test_a_record_that_is_finished_during_a_read_stays_whole(monkeypatch):
+    monkeypatch.syspath_prepend(CHECK.parent)
+    from checker.trial import read_new
+
+    class Growing(io.BytesIO):
+        rest = b'"rank": 0, "step": 1, "where": ""}\n'
+
+        def readinto(self, buffer):
+            count = super().readinto(buffer)
+            if count == 0:
+                self.grow()
+            return count
+
+        def read(self, size=-1):
+            content = super().read(size)
+            self.grow()
+            return content
+
+        def grow(self):
+            self.seek(-self.write(self.rest), os.SEEK_CUR)
+            self.rest = b""
+
+    file = io.BufferedReader(Growing(b'{"kind": "step", "pid": 7, '))
+    records = read_new(file) + read_new(file)
+    assert [(record.kind, record.step) for record in records] == [("step", 1)]

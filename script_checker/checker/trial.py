@@ -145,9 +145,9 @@ def run_trial(
 
 
 def read_new(file: BinaryIO) -> list[Record]:
-    lines = file.readlines()
-    if lines and not lines[-1].endswith(b"\n"):  # It is still being written.
-        file.seek(-len(lines.pop()), os.SEEK_CUR)
+    # Not readlines(), which cuts a line in two if the file grows just as it reaches the end.
+    *lines, unfinished = file.read().split(b"\n")
+    file.seek(-len(unfinished), os.SEEK_CUR)
     return [Record(**json.loads(line)) for line in lines]
 
 
