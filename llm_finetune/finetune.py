@@ -369,7 +369,8 @@ def export_results(
 
     if progress.best_step == 0:
         say("note: the held-out loss was lowest before training. Try a lower --lr.")
-    elif progress.best_step < progress.step or (out.path / "best").exists():  # Or it is stale.
+    elif progress.best_step < progress.step or (out.path / "best").exists():
+        # A best/ from an earlier, shorter run is replaced too.
         load(pretrained.model, optimizer, progress.best_step, out)
         with out.filling(out.path / "best") as directory:
             export_model(pretrained, tokenizer, stop_tokens, directory)

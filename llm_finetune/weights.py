@@ -162,6 +162,7 @@ def fill(model: PreTrainedModel, shards: dict[str, torch.Tensor], seed: int) -> 
                 shape=weight.shape,
                 stride=weight.stride(),
             )
-            weight.to_local().copy_(on_device.redistribute(placements=weight.placements).to_local())
+            by_rows = on_device.redistribute(placements=weight.placements)  # As FSDP shards it.
+            weight.to_local().copy_(by_rows.to_local())
     for name, buffer in model.named_buffers():
         buffer.copy_(shards.pop(name))
