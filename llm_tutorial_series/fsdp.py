@@ -22,18 +22,21 @@ from llama import Config, Llama
 from support.language import (
     Batch,
     Layout,
-    Sequences,
+    Mixture,
     ShardedSnapshots,
     TokenLog,
     TokenProgress,
     check_layout,
     claim_shared_directory,
     export_model,
-    fill_weights,
+    fetch_model,
     fit_in_memory,
+    initialise,
     load_text,
-    open_model,
+    note_waste,
+    open_config,
     print_memory_plan,
+    tokenise_only,
 )
 from support.runtime import (
     Parser,
@@ -43,6 +46,7 @@ from support.runtime import (
     one_line_errors,
     process,
     restart_safe_store,
+    seed_from,
     torchrun_layout,
 )
 
@@ -86,18 +90,20 @@ def shard(model: Llama, mesh: DeviceMesh, args: Namespace) -> None:
 
 
 def train_step(
-    model: Llama, optimizer: torch.optim.Optimizer, batch: Batch, args: Namespace
+    model: Any, optimizer: torch.optim.Optimizer, batch: Batch, args: Namespace
 ) -> tuple[float, float]:
     """Returns the sum of the tokens' losses, and the norm of the gradient."""
     total = torch.zeros(1, device=batch.device)
-    for inputs, targets in batch.pieces:
+    for number, (inputs, targets) in enumerate(batch.pieces, 1):
+        # Replicas add up their gradients only in the step's last pass.
+        model.set_requires_all_reduce(number == len(batch.pieces))
         loss = model(inputs, targets)
         # FSDP divides the gradients by the data-parallel size. Undo that, and divide by the
         # step's tokens instead, because the ranks have different numbers of them.
         scale = batch.data_parallel_size / batch.tokens
         (loss * scale).backward()
         total += loss.detach()
-    grads: Any = [weight.grad for weight in model.parameters()]
+    grads = [weight.grad for weight in model.parameters() if weight.grad is not None]
     partial_norm: Any = nn.utils.get_total_norm(grads)  # A DTensor, with this rank's part.
     norm = partial_norm.full_tensor()
     if args.clip:
@@ -113,6 +119,7 @@ def evaluate(
     model: Llama, batches: Iterable[Batch], stop_if_signalled: Callable[[], None]
 ) -> float:
     """The sum of the held-out tokens' losses."""
+    model.eval()
     total = 0.0
     # Every forward pass is a collective, so a rank without text gets rows of padding.
     for batch in batches:
@@ -120,6 +127,7 @@ def evaluate(
         dist.all_reduce(losses)
         total += losses.sum().item()
         stop_if_signalled()
+    model.train()
     return total
 
 
@@ -151,8 +159,8 @@ def build(config: Config, layout: Layout, device: torch.device, args: Namespace)
 def run_steps(
     model: Llama,
     optimizer: torch.optim.Optimizer,
-    train_data: Sequences,
-    test_data: Sequences,
+    train_data: Mixture,
+    test_data: Mixture,
     progress: TokenProgress,
     snapshots: ShardedSnapshots,
     log: TokenLog,
@@ -173,6 +181,11 @@ def run_steps(
         if progress.step >= args.steps:
             break
         batch = train_data.shuffled(progress.sequences)
+        if batch.tokens == 0:  # Its prompts fill every sequence, so there is nothing to learn.
+            progress.sequences += args.global_batch_size
+            continue
+        # So a resume draws the same dropout, and each rank its own.
+        seed_from(batch.device, args.seed, progress.step, dist.get_rank())
         rate = recipe.set_learning_rate(optimizer, progress.step, args)
         loss, norm = train_step(model, optimizer, batch, args)
         progress.advance(args.global_batch_size, batch.tokens, loss)
@@ -185,33 +198,40 @@ def run_steps(
 @one_line_errors
 def main(args: Namespace) -> None:
     if args.plan is not None:
-        print_memory_plan(layout_from_flags(args.plan, args), args)
+        print_memory_plan(layout_from_flags(args.plan, args), recipe.ARCHITECTURE, args)
+        return
+    if args.tokenise_only:
+        tokenise_only(recipe.ARCHITECTURE, args)
         return
     vote = StopVote()  # From here on, a signal means save and stop.
     device = set_up(args)
     vote.join(args.timeout)
 
     out = claim_shared_directory(args)
-    source = open_model(args)
+    source = open_config(args, recipe.ARCHITECTURE)
     layout = layout_from_flags(dist.get_world_size(), args)
     check_layout(layout, source.shape, args)
-    fit_in_memory(source.shape, layout, device, args)
+    fit_in_memory(source, layout, device, args)
+    model = build(Config(**source.shape), layout, device, args)
+
+    fetch_model(source, args)
     train_data, test_data, facts = load_text(source.tokenizer, layout, device, args)
+    note_waste(layout, device, test_data, args)
     if args.lr is None:
         args.lr = recipe.usual_rate(source.shape["hidden_size"], source.pretrained, args)
-
-    model = build(Config(**source.shape), layout, device, args)
-    weights = dict(model.named_parameters())
-    optimizer = recipe.build_optimizer(weights.values(), args)
-    snapshots = ShardedSnapshots(out, weights, optimizer, facts | {"shape": source.shape})
+    optimizer = recipe.build_optimizer(list(model.parameters()), args)
+    snapshots = ShardedSnapshots(out, model, optimizer, facts | {"shape": source.shape})
     progress = snapshots.load_newest()
-    if progress.step == 0:
-        fill_weights(weights, source, args.seed)
+    initialise(model, source, args.seed, resumed=progress.step > 0, timeout=args.timeout)
 
-    log = TokenLog(out, progress, layout, device)
-    run_steps(model, optimizer, train_data, test_data, progress, snapshots, log, vote, args)
-    with vote.interruptible(progress, save=lambda: None):  # The last step is saved already.
-        export_model(weights, source, out, progress.step)
+    log = TokenLog(out, progress, layout, device, source)
+    if args.evaluate_only:
+        loss = evaluate(model, test_data.in_order(), stop_if_signalled=lambda: None)
+        log.score(loss, test_data.tokens)
+    else:
+        run_steps(model, optimizer, train_data, test_data, progress, snapshots, log, vote, args)
+        with vote.interruptible(progress, save=lambda: None):  # The last step is saved already.
+            export_model(model, source, out, progress.step)
     log.finish()
 
     vote.close()

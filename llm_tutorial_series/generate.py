@@ -8,8 +8,9 @@ from collections.abc import Iterator
 
 import torch
 
+import recipe
 from llama import Cache, Config, Llama
-from support.language import exported_model, fill_weights, read_model
+from support.language import exported_model, initialise, read_model
 from support.runtime import (
     Once,
     Parser,
@@ -42,7 +43,7 @@ def generate(model: Llama, prompt: list[int], choices: int, args: Namespace) -> 
 
 @one_line_errors
 def main(args: Namespace) -> None:
-    source = read_model(exported_model(args.run))
+    source = read_model(exported_model(args.run), recipe.ARCHITECTURE)
     device = single_device(args.device)
     tokenizer = source.tokenizer
     prompt = tokenizer.encode_prompts([args.prompt])[0]
@@ -58,7 +59,8 @@ def main(args: Namespace) -> None:
         require_memory(
             sum(weight.nbytes for weight in model.parameters()), "the model", "Use an accelerator."
         )
-    fill_weights(dict(model.to_empty(device=device).named_parameters()), source, args.seed)
+    model.to_empty(device=device)
+    initialise(model, source, args.seed)
     for token in generate(model.eval(), prompt, tokenizer.size, args):
         if token in tokenizer.stops:
             break
@@ -69,7 +71,7 @@ def main(args: Namespace) -> None:
 def arguments() -> Parser:
     parser = Parser(__doc__)
     parser.add_argument(
-        "run", help="the --out of a training run, a Llama's directory, or its name on the hub"
+        "run", help="the --out of a training run, a model's directory, or its name on the hub"
     )
     parser.add_argument("--prompt", action=Once, default="", help="text to continue")
     parser.add_argument("--tokens", type=up_to(2**20), default=100, help="most tokens to add")

@@ -1,4 +1,7 @@
-"""A Llama, with the parameter names of Hugging Face's. Nothing here is distributed."""
+"""A Llama, with the parameter names of Hugging Face's. Nothing here is distributed.
+
+Edit it as any other PyTorch model. Weights and buffers start as their constructors leave them.
+"""
 
 import math
 from dataclasses import dataclass
@@ -14,9 +17,36 @@ from loss import summed_loss
 # Each attention's keys and values so far.
 Cache = dict[nn.Module, tuple[torch.Tensor, torch.Tensor]]
 
+# Each `model_type` that this file computes, and what that implies where config.json is silent.
+QWEN = {"use_sliding_window": False, "sliding_window": 4096}
+FAMILIES: dict[str, dict[str, Any]] = {
+    "llama": {},
+    "mistral": {"sliding_window": 4096},
+    "qwen2": QWEN | {"qkv_bias": True},
+    "qwen3": QWEN | {"qk_norm": True, "head_dim": 128},
+}
+# A config.json with other values is refused, and the export's has these.
+SETTINGS = {
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "mlp_bias": False,
+    "attention_dropout": 0,
+    "sliding_window": None,
+}
+# What transformers computes for a small model of each type. If an edit makes this file compute
+# something else, the export is marked as edited, so that transformers does not misread it.
+FINGERPRINTS: dict[str, list[float]] = {
+    "llama": [75, -8.064, -1.868, -0.884],
+    "mistral": [75, -8.064, -1.868, -0.884],
+    "qwen2": [99, 2.896, 0.091, 4.097],
+    "qwen3": [91, -7.534, -2.421, 0.495],
+}
+
 
 @dataclass
 class Config:
+    """Each field is read from the key of config.json that has its name."""
+
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -28,13 +58,33 @@ class Config:
     rms_norm_eps: float = 1e-5
     rope_theta: float = 10_000.0
     rope_scaling: dict[str, float] | None = None  # Llama 3's.
+    qkv_bias: bool = False  # Qwen2's.
+    qk_norm: bool = False  # Qwen3's.
+
+
+class Linear(nn.Linear):
+    def __init__(self, inputs: int, outputs: int, bias: bool = False, std: float = 0.02) -> None:
+        self.std = std
+        super().__init__(inputs, outputs, bias)
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=self.std)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+
+class Embedding(nn.Embedding):
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=0.02)
+
+
+def residual_std(config: Config) -> float:
+    """What is added to the residual stream starts smaller, so the sum does not grow with depth."""
+    return 0.02 / math.sqrt(2 * config.num_hidden_layers)
 
 
 def rotations(config: Config, start: int, length: int, device: torch.device) -> torch.Tensor:
-    """RoPE's angle for each position and pair of features.
-
-    It is not a buffer, because `to_empty` would leave a buffer uninitialised.
-    """
+    """RoPE's angle for each position and pair of features."""
     exponents = torch.arange(0, config.head_dim, 2, device=device) / config.head_dim
     frequencies = 1 / config.rope_theta**exponents
     scaling = config.rope_scaling
@@ -62,10 +112,15 @@ class Attention(nn.Module):
         super().__init__()
         self.config = config
         width = config.hidden_size
-        self.q_proj = nn.Linear(width, config.num_attention_heads * config.head_dim, bias=False)
-        self.k_proj = nn.Linear(width, config.num_key_value_heads * config.head_dim, bias=False)
-        self.v_proj = nn.Linear(width, config.num_key_value_heads * config.head_dim, bias=False)
-        self.o_proj = nn.Linear(config.num_attention_heads * config.head_dim, width, bias=False)
+        query_width = config.num_attention_heads * config.head_dim
+        key_width = config.num_key_value_heads * config.head_dim
+        self.q_proj = Linear(width, query_width, bias=config.qkv_bias)
+        self.k_proj = Linear(width, key_width, bias=config.qkv_bias)
+        self.v_proj = Linear(width, key_width, bias=config.qkv_bias)
+        self.o_proj = Linear(query_width, width, std=residual_std(config))
+        if config.qk_norm:
+            self.q_norm = nn.RMSNorm(config.head_dim, config.rms_norm_eps)
+            self.k_norm = nn.RMSNorm(config.head_dim, config.rms_norm_eps)
 
     def forward(self, x: torch.Tensor, cache: Cache | None = None) -> torch.Tensor:
         """With a `cache`, give the prompt first, and then one token at a time."""
@@ -74,6 +129,9 @@ class Attention(nn.Module):
         q = self.q_proj(x).unflatten(2, heads)
         k = self.k_proj(x).unflatten(2, heads)
         v = self.v_proj(x).unflatten(2, heads)
+        if self.config.qk_norm:
+            q = self.q_norm(q)
+            k = self.k_norm(k)
         past = cache.get(self) if cache else None
         start = past[0].shape[1] if past else 0
         angles = rotations(self.config, start, q.shape[1], q.device).unsqueeze(1)
@@ -88,16 +146,23 @@ class Attention(nn.Module):
         q = q.transpose(1, 2)
         k = k.transpose(1, 2)
         v = v.transpose(1, 2)
-        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=not past, enable_gqa=True)
+        if q.dtype == torch.float32 and q.device.type != "cpu":
+            # In float32, older PyTorch has only a quadratic-memory kernel for shared keys.
+            queries_per_key = q.shape[1] // k.shape[1]
+            k = k.repeat_interleave(queries_per_key, dim=1)
+            v = v.repeat_interleave(queries_per_key, dim=1)
+        shared_keys = k.shape[1] < q.shape[1]
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=not past, enable_gqa=shared_keys)
         return self.o_proj(mixed.transpose(1, 2).flatten(2))
 
 
 class FeedForward(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.gate_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
-        self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
-        self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias=False)
+        width = config.hidden_size
+        self.gate_proj = Linear(width, config.intermediate_size)
+        self.up_proj = Linear(width, config.intermediate_size)
+        self.down_proj = Linear(config.intermediate_size, width, std=residual_std(config))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
@@ -120,7 +185,7 @@ class Layer(nn.Module):
 
     def forward(self, x: torch.Tensor, cache: Cache | None = None) -> torch.Tensor:
         if self.recompute:
-            return checkpoint(self.compute, x, cache, use_reentrant=False, preserve_rng_state=False)
+            return checkpoint(self.compute, x, cache, use_reentrant=False)
         return self.compute(x, cache)
 
 
@@ -132,7 +197,7 @@ class Llama(nn.Module):
         self.config = config
         self.loss = summed_loss
         width = config.hidden_size
-        self.embed_tokens: Any = nn.Embedding(config.vocab_size, width)
+        self.embed_tokens: Any = Embedding(config.vocab_size, width)
         # Not a list, whose layers would change their names when one is removed.
         self.layers = nn.ModuleDict(
             {str(i): Layer(config, recompute) for i in range(config.num_hidden_layers)}
@@ -140,9 +205,7 @@ class Llama(nn.Module):
         self.norm: Any = nn.RMSNorm(width, config.rms_norm_eps)
         # A tied model has no lm_head, and uses the embedding's weight. With only one parameter,
         # neither sharding nor loading can break the tie.
-        self.lm_head = (
-            None if config.tie_word_embeddings else nn.Linear(width, config.vocab_size, bias=False)
-        )
+        self.lm_head = None if config.tie_word_embeddings else Linear(width, config.vocab_size)
 
     def forward(
         self, x: torch.Tensor, targets: torch.Tensor | None = None, cache: Cache | None = None
@@ -156,6 +219,7 @@ class Llama(nn.Module):
             return x
         x = self.norm(x)
         head = self.embed_tokens if self.lm_head is None else self.lm_head
+        # Only the head's matrix is used. To scale or cap the logits, change them in loss.py too.
         if targets is None:
             return F.linear(x, head.weight)
         return self.loss(x, head.weight, targets)

@@ -1,15 +1,25 @@
-"""Cross-entropy over a large vocabulary, without ever holding the logits of a whole batch.
+"""The loss over a large vocabulary, without ever holding the logits of a whole batch.
 
-It equals F.cross_entropy(F.linear(hidden, weight), targets, reduction="sum"). That would keep
-several tensors of tokens x vocabulary, which for a small model outweigh all its other activations.
+It equals logits_loss(F.linear(hidden, weight), targets). That would keep several tensors of
+tokens x vocabulary, which for a small model outweigh all its other activations.
 """
 
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+
+IGNORED = -100  # The target of padding, and of a prompt's tokens.
+
+
+def logits_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """To change the loss, edit this. It gets a row for each token, and returns their sum."""
+    return F.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum")
 
 
 class LossByPieces(torch.autograd.Function):
+    """Computes each piece's gradients in the forward pass, so that its logits can be freed."""
+
     @staticmethod
     def forward(
         ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, learn: bool
@@ -17,19 +27,17 @@ class LossByPieces(torch.autograd.Function):
         total = torch.zeros(1, device=hidden.device)
         hidden_grads = []
         weight_grad = None
-        rows = max(128, hidden.shape[1])  # A piece's logits are then about as large as the weight.
-        for x, labels in zip(hidden.split(rows), targets.unsqueeze(1).split(rows), strict=True):
-            mask = (labels >= 0).float()
-            labels = labels.clamp(min=0)
-            logits = x @ weight.T
-            log_probs = logits.log_softmax(dim=1, dtype=torch.float32)
-            total -= (log_probs.gather(1, labels) * mask).sum()
+        rows = max(128, hidden.shape[1] // 2)  # A piece's logits are then half the weight's size.
+        for x, labels in zip(hidden.split(rows), targets.split(rows), strict=True):
+            logits = (x @ weight.T).requires_grad_(learn)
+            with torch.set_grad_enabled(learn):
+                loss = logits_loss(logits.float(), labels)
+            total += loss
             if not learn:
                 continue
-            # The logits' gradient is the softmax, less 1 at the target. Use it before it is freed.
-            logits_grad = log_probs.exp_().scatter_add_(1, labels, -mask).to(logits.dtype)
-            hidden_grads.append(logits_grad @ weight * mask)
-            x = (x * mask).to(logits_grad.dtype)
+            (logits_grad,) = torch.autograd.grad(loss, logits)
+            hidden_grads.append(logits_grad @ weight)
+            x = x.to(logits_grad.dtype)
             if weight_grad is None:
                 weight_grad = logits_grad.T @ x
             else:
@@ -46,6 +54,6 @@ class LossByPieces(torch.autograd.Function):
 
 def summed_loss(hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     """A tensor of one number. A target below 0 does not count."""
-    return LossByPieces.apply(
-        hidden.flatten(0, 1), weight, targets.flatten(), torch.is_grad_enabled()
-    )
+    targets = targets.flatten()
+    targets = targets.masked_fill(targets < 0, IGNORED)
+    return LossByPieces.apply(hidden.flatten(0, 1), weight, targets, torch.is_grad_enabled())

@@ -7,9 +7,13 @@ from pathlib import Path
 
 import torch
 
-from support.language import PRESETS
+import llama
+from support.language import PRESETS, Architecture, Paths
 from support.runtime import SAMPLE_DATA, Parser, count, non_negative, positive, up_to, whole
 
+ARCHITECTURE = Architecture(
+    llama.Llama, llama.Config, llama.FAMILIES, llama.SETTINGS, llama.FINGERPRINTS
+)
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
@@ -29,8 +33,8 @@ def build_optimizer(weights: Collection[torch.Tensor], args: Namespace) -> torch
             "params": [weight for weight in weights if weight.dim() > 1],
             "weight_decay": args.weight_decay,
         },
-        # The norms.
-        {"params": [weight for weight in weights if weight.dim() == 1], "weight_decay": 0.0},
+        # The norms and biases.
+        {"params": [weight for weight in weights if weight.dim() <= 1], "weight_decay": 0.0},
     ]
     return torch.optim.AdamW(groups, lr=args.lr, betas=(0.9, 0.95), fused=True)
 
@@ -53,17 +57,28 @@ def add_arguments(parser: Parser) -> None:
     add(
         "--model",
         default="tiny",
-        help=f"{', '.join(PRESETS)}, a Llama's directory, or its name on the hub",
+        help=f"{', '.join(PRESETS)}, a model's directory, or its name on the hub",
     )
     add(
         "--from_scratch",
         action="store_true",
         help="take the model's shape and tokenizer, but not its weights",
     )
+    paths = {"type": Path, "nargs": "+", "action": Paths}
     add(
-        "--data", type=Path, default=SAMPLE_DATA / "sentences.txt", help="plain text, or JSON lines"
+        "--data",
+        default=SAMPLE_DATA / "sentences.txt",
+        help="files, directories or patterns, of plain text or JSON lines",
+        **paths,
     )
-    add("--test_data", type=Path, help="held-out file (default: a tenth of --data)")
+    add(
+        "--data_weights",
+        type=positive,
+        nargs="+",
+        help="for each value of --data, its share of the sequences (default: all joined into one)",
+    )
+    add("--test_data", help="held-out files (default: a tenth of --data)", **paths)
+    add("--as_text", action="store_true", help="read them as plain text, whatever they look like")
     add("--encoding", help="text encoding of those files (default: UTF-8)")
     add(
         "--cache_dir",
@@ -126,6 +141,11 @@ def add_arguments(parser: Parser) -> None:
     add("--log_every", type=count, default=10, help="steps between log lines")
     add("--eval_every", type=count, default=50, help="steps between evaluations")
     add("--save_every_steps", type=count, default=50, help="steps between snapshots")
+    add("--keep_snapshots", type=up_to(2**20, least=2), default=2, help="newest ones to keep")
+    add("--export_dtype", choices=DTYPES, default="fp32", help="number format of OUT/model")
+    add("--peak_tflops", type=positive, help="a device's peak, for MFU (default: by its name)")
+    add("--tokenise_only", action="store_true", help="only fill the cache, with no accelerator")
+    add("--evaluate_only", action="store_true", help="only print the held-out loss")
     add(
         "--plan",
         type=up_to(2**20),
@@ -143,7 +163,9 @@ def add_arguments(parser: Parser) -> None:
         "global_batch_size", "accumulate", "steps", "lr", "warmup_steps", "schedule", "clip"
     )
     parser.may_change("weight_decay", "precision", "checkpoint_activations", "compile")
-    parser.may_change("log_every", "eval_every", "save_every_steps")
+    parser.may_change("log_every", "eval_every", "save_every_steps", "keep_snapshots")
+    parser.may_change("export_dtype", "peak_tflops", "evaluate_only")
     # The tokens themselves are compared.
     parser.per_node("data", "test_data", "encoding", "cache_dir")
+    parser.may_change("data_weights", "as_text")
     parser.uses_memory("global_batch_size", "seq_len")

@@ -7,7 +7,6 @@ SIGTERM, SIGINT or SIGUSR1 makes it save, and exit with status 75. The same comm
 
 from argparse import Namespace
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,20 +17,30 @@ from llama import Config, Llama
 from support.language import (
     Batch,
     Layout,
-    Sequences,
+    Mixture,
     ShardedSnapshots,
     TokenLog,
     TokenProgress,
     check_layout,
     claim_shared_directory,
     export_model,
-    fill_weights,
+    fetch_model,
     fit_in_memory,
+    initialise,
     load_text,
-    open_model,
+    note_waste,
+    open_config,
     print_memory_plan,
+    tokenise_only,
 )
-from support.runtime import Parser, StopVote, one_line_errors, single_device, start_group_of_one
+from support.runtime import (
+    Parser,
+    StopVote,
+    one_line_errors,
+    seed_from,
+    single_device,
+    start_group_of_one,
+)
 
 
 def precision(device: torch.device, args: Namespace) -> torch.autocast:
@@ -48,7 +57,7 @@ def train_step(
             loss = model(inputs, targets)
         (loss / batch.tokens).backward()  # The mean over the step's tokens, however it is split.
         total += loss.detach()
-    grads: Any = [weight.grad for weight in model.parameters()]
+    grads = [weight.grad for weight in model.parameters() if weight.grad is not None]
     norm = nn.utils.get_total_norm(grads)
     if args.clip:
         nn.utils.clip_grads_with_norm_(model.parameters(), args.clip, norm)
@@ -62,11 +71,13 @@ def evaluate(
     model: Llama, batches: Iterable[Batch], stop_if_signalled: Callable[[], None]
 ) -> float:
     """The sum of the held-out tokens' losses."""
+    model.eval()
     total = 0.0
     for batch in batches:
         losses = torch.cat([model(inputs, targets) for inputs, targets in batch.pieces])
         total += losses.sum().item()
         stop_if_signalled()
+    model.train()
     return total
 
 
@@ -94,8 +105,8 @@ def build(config: Config, device: torch.device, args: Namespace) -> Llama:
 def run_steps(
     model: Llama,
     optimizer: torch.optim.Optimizer,
-    train_data: Sequences,
-    test_data: Sequences,
+    train_data: Mixture,
+    test_data: Mixture,
     progress: TokenProgress,
     snapshots: ShardedSnapshots,
     log: TokenLog,
@@ -117,6 +128,10 @@ def run_steps(
         if progress.step >= args.steps:
             break
         batch = train_data.shuffled(progress.sequences)
+        if batch.tokens == 0:  # Its prompts fill every sequence, so there is nothing to learn.
+            progress.sequences += args.global_batch_size
+            continue
+        seed_from(batch.device, args.seed, progress.step)  # So a resume draws the same dropout.
         rate = recipe.set_learning_rate(optimizer, progress.step, args)
         loss, norm = train_step(model, optimizer, batch, args)
         progress.advance(args.global_batch_size, batch.tokens, loss)
@@ -129,33 +144,41 @@ def run_steps(
 @one_line_errors
 def main(args: Namespace) -> None:
     if args.plan is not None:
-        print_memory_plan(layout_from_flags(args), args)
+        print_memory_plan(layout_from_flags(args), recipe.ARCHITECTURE, args)
+        return
+    if args.tokenise_only:
+        tokenise_only(recipe.ARCHITECTURE, args)
         return
     vote = StopVote()  # From here on, a signal means save and stop.
     device = set_up(args)
     vote.join(args.timeout)
 
     out = claim_shared_directory(args)
-    source = open_model(args)
+    source = open_config(args, recipe.ARCHITECTURE)
     layout = layout_from_flags(args)
     check_layout(layout, source.shape, args)
-    fit_in_memory(source.shape, layout, device, args)
+    fit_in_memory(source, layout, device, args)
+    model = build(Config(**source.shape), device, args)
+
+    fetch_model(source, args)
     train_data, test_data, facts = load_text(source.tokenizer, layout, device, args)
+    note_waste(layout, device, test_data, args)
     if args.lr is None:
         args.lr = recipe.usual_rate(source.shape["hidden_size"], source.pretrained, args)
-
-    model = build(Config(**source.shape), device, args)
-    weights = dict(model.named_parameters())
-    optimizer = recipe.build_optimizer(weights.values(), args)
-    snapshots = ShardedSnapshots(out, weights, optimizer, facts | {"shape": source.shape})
+    optimizer = recipe.build_optimizer(list(model.parameters()), args)
+    snapshots = ShardedSnapshots(out, model, optimizer, facts | {"shape": source.shape})
     progress = snapshots.load_newest()
-    if progress.step == 0:
-        fill_weights(weights, source, args.seed)
+    initialise(model, source, args.seed, resumed=progress.step > 0, timeout=args.timeout)
 
-    log = TokenLog(out, progress, layout, device)
-    run_steps(model, optimizer, train_data, test_data, progress, snapshots, log, vote, args)
-    with vote.interruptible(progress, save=lambda: None):  # The last step is saved already.
-        export_model(weights, source, out, progress.step)
+    log = TokenLog(out, progress, layout, device, source)
+    if args.evaluate_only:
+        with precision(device, args):
+            loss = evaluate(model, test_data.in_order(), stop_if_signalled=lambda: None)
+        log.score(loss, test_data.tokens)
+    else:
+        run_steps(model, optimizer, train_data, test_data, progress, snapshots, log, vote, args)
+        with vote.interruptible(progress, save=lambda: None):  # The last step is saved already.
+            export_model(model, source, out, progress.step)
     log.finish()
 
     vote.close()

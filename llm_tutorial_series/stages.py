@@ -6,11 +6,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
 from llama import Llama
+from support.language import stage_layers
+from support.runtime import UsageError
 
 SCHEDULES: dict[str, Any] = {"gpipe": ScheduleGPipe, "1f1b": Schedule1F1B}
+# The model's modules outside its layers, by the stage that computes them.
+FIRST_STAGE = ["embed_tokens"]
+LAST_STAGE = ["norm", "lm_head"]
 
 
 def keep_one_stage(model: Llama, ranks: DeviceMesh) -> None:
@@ -20,18 +26,31 @@ def keep_one_stage(model: Llama, ranks: DeviceMesh) -> None:
     """
     stage = ranks.get_local_rank()
     stages = ranks.size()
+    config = model.config
+    for name, _ in model.named_parameters():
+        # Each stage would keep it, and train a copy of its own.
+        if stages > 1 and name.split(".")[0] not in ["layers", *FIRST_STAGE, *LAST_STAGE]:
+            raise UsageError(f"no stage is to hold {name}. Add it to a list in stages.py.")
+
+    # The work of a matrix is in proportion to its size.
     layers = len(model.layers)
-    own_layers = range(layers * stage // stages, layers * (stage + 1) // stages)
+    layer_size = sum(weight.numel() for weight in model.layers.parameters()) / layers
+    head_cost = config.vocab_size * config.hidden_size / layer_size
+    own_layers = stage_layers(layers, stages, head_cost)[stage]
     for number in range(layers):
         if number not in own_layers:
             del model.layers[str(number)]
-    is_last = stage == stages - 1
-    if not is_last:
-        model.norm = None
-        model.lm_head = None
-    # With tied embeddings, the last stage keeps a copy as its head.
-    if stage > 0 and not (is_last and model.config.tie_word_embeddings):
-        model.embed_tokens = None
+
+    own_modules = []
+    if stage == 0:
+        own_modules += FIRST_STAGE
+    if stage == stages - 1:
+        own_modules += LAST_STAGE
+        if config.tie_word_embeddings:  # It keeps a copy of the embedding as its head.
+            own_modules.append("embed_tokens")
+    for name in FIRST_STAGE + LAST_STAGE:
+        if name not in own_modules:
+            setattr(model, name, None)
 
 
 class Stage:
@@ -47,6 +66,9 @@ class Stage:
         at_an_end = self.first or self.last
         self.tied = model.config.tie_word_embeddings and self.stages > 1 and at_an_end
         self.scale = 1.0
+        self.all_reduces = True  # Whether the next backward pass adds up the replicas' gradients.
+        # The schedule calls this method, whose own version would turn that on for every pass.
+        vars(model)["set_requires_gradient_sync"] = self.set_gradient_sync
         stage = PipelineStage(model, ranks.get_local_rank(), self.stages, device, group=self.group)
         if torch.__version__ < "2.10" and device.type == "cpu":
             # Skip the stage's initial send and receive, which only GPUs need. The two tensors
@@ -56,6 +78,11 @@ class Stage:
         self.schedule = SCHEDULES[args.pipeline_schedule](
             stage, args.microbatches, loss_fn=lambda loss, _: loss * self.scale, scale_grads=False
         )
+
+    def set_gradient_sync(self, sync: bool) -> None:
+        model: Any = self.model
+        FSDPModule.set_requires_gradient_sync(model, sync)
+        model.set_requires_all_reduce(sync and self.all_reduces)
 
     def run(
         self, inputs: torch.Tensor, targets: torch.Tensor, scale: float | None = None
@@ -81,7 +108,7 @@ class Stage:
 
     def add_tied_gradients(self) -> None:
         """The two copies of a tied embedding stay equal if both step by their summed gradients."""
-        if not self.tied:
+        if not self.tied or not self.model.embed_tokens.weight.requires_grad:
             return
         other_stage = self.stages - 1 if self.first else 0
         peer = dist.get_global_rank(self.group, other_stage)

@@ -16,7 +16,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor.experimental import implicit_replication
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     PrepareModuleInput,
@@ -31,28 +32,35 @@ from llama import Config, Llama
 from support.language import (
     Batch,
     Layout,
-    Sequences,
+    Mixture,
     ShardedSnapshots,
     TokenLog,
     TokenProgress,
     check_layout,
     claim_shared_directory,
     export_model,
-    fill_weights,
+    fetch_model,
     fit_in_memory,
+    initialise,
+    is_cross_entropy,
     load_text,
     norm_over_all_ranks,
-    open_model,
+    note_waste,
+    open_config,
     print_memory_plan,
+    tokenise_only,
 )
 from support.runtime import (
     Parser,
     StopVote,
+    UsageError,
     count,
     local_device,
     one_line_errors,
     process,
     restart_safe_store,
+    say,
+    seed_from,
     torchrun_layout,
 )
 
@@ -91,6 +99,21 @@ def sliced_loss(hidden: Any, weight: torch.Tensor, targets: torch.Tensor) -> tor
     return torch.stack([loss.full_tensor()])
 
 
+def gathered_loss(loss: Callable[..., torch.Tensor]) -> Any:
+    """For a loss that loss_parallel would get wrong. Every rank computes all of it."""
+    return lambda hidden, weight, targets: loss(hidden.full_tensor(), weight.full_tensor(), targets)
+
+
+def apply_plan(model: Llama, ranks: DeviceMesh, plan: dict[str, Any]) -> None:
+    trained = {name: weight.requires_grad for name, weight in model.named_parameters()}
+    parallelize_module(model, ranks, plan)
+    for name, weight in model.named_parameters():
+        # Such a weight would get only a part of its gradient on each rank.
+        if not isinstance(weight, DTensor):
+            raise UsageError(f"the plan in slice_tensors does not cover {name}. Add its module.")
+        weight.requires_grad_(trained[name])  # Some styles thaw a frozen weight.
+
+
 def slice_tensors(model: Llama, ranks: DeviceMesh) -> None:
     """A column-parallel matrix feeds a row-parallel one, so nothing is sent between the two."""
     by_tokens = Shard(1)  # Sequence parallelism: between those pairs, sequences are split.
@@ -111,10 +134,18 @@ def slice_tensors(model: Llama, ranks: DeviceMesh) -> None:
         "norm": SequenceParallel(),
         "lm_head": ColwiseParallel(),
     }
+    if model.config.qk_norm:  # Its input is split by heads, which are dimension 2.
+        plan["layers.*.self_attn.[qk]_norm"] = SequenceParallel(
+            sequence_dim=2, use_local_output=True
+        )
     if model.config.tie_word_embeddings:
         del plan["lm_head"]
-    parallelize_module(model, ranks, plan)
-    model.loss = sliced_loss
+    apply_plan(model, ranks, plan)
+    if is_cross_entropy(model.loss, model.config.vocab_size):
+        model.loss = sliced_loss
+    else:
+        say("note: the loss is not plain cross-entropy, so each rank gathers the whole head.")
+        model.loss = gathered_loss(model.loss)
     # The embedding returns an asynchronous tensor, to which a compiled layer passes no gradient.
     model.embed_tokens.register_forward_hook(lambda _module, _inputs, output: output.clone())
 
@@ -132,12 +163,15 @@ def shard(model: Llama, mesh: DeviceMesh, args: Namespace) -> None:
 
 
 @loss_parallel()
+@implicit_replication()  # A buffer, which is a plain tensor, may meet a DTensor.
 def train_step(
-    model: Llama, optimizer: torch.optim.Optimizer, batch: Batch, args: Namespace
+    model: Any, optimizer: torch.optim.Optimizer, batch: Batch, args: Namespace
 ) -> tuple[float, float]:
     """Returns the sum of the tokens' losses, and the norm of the gradient."""
     total = torch.zeros(1, device=batch.device)
-    for inputs, targets in batch.pieces:
+    for number, (inputs, targets) in enumerate(batch.pieces, 1):
+        # Replicas add up their gradients only in the step's last pass.
+        model.set_requires_all_reduce(number == len(batch.pieces))
         loss = model(inputs, targets)
         # FSDP divides the gradients by the data-parallel size. Undo that, and divide by the
         # step's tokens instead, because the ranks have different numbers of them.
@@ -154,11 +188,13 @@ def train_step(
 
 
 @loss_parallel()
+@implicit_replication()
 @torch.no_grad()
 def evaluate(
     model: Llama, batches: Iterable[Batch], tp: int, stop_if_signalled: Callable[[], None]
 ) -> float:
     """The sum of the held-out tokens' losses."""
+    model.eval()
     total = 0.0
     # Every forward pass is a collective, so a rank without text gets rows of padding.
     for batch in batches:
@@ -166,6 +202,7 @@ def evaluate(
         dist.all_reduce(losses)
         total += losses.sum().item() / tp
         stop_if_signalled()
+    model.train()
     return total
 
 
@@ -199,8 +236,8 @@ def build(config: Config, layout: Layout, device: torch.device, args: Namespace)
 def run_steps(
     model: Llama,
     optimizer: torch.optim.Optimizer,
-    train_data: Sequences,
-    test_data: Sequences,
+    train_data: Mixture,
+    test_data: Mixture,
     progress: TokenProgress,
     snapshots: ShardedSnapshots,
     log: TokenLog,
@@ -221,6 +258,11 @@ def run_steps(
         if progress.step >= args.steps:
             break
         batch = train_data.shuffled(progress.sequences)
+        if batch.tokens == 0:  # Its prompts fill every sequence, so there is nothing to learn.
+            progress.sequences += args.global_batch_size
+            continue
+        # So a resume draws the same dropout. Ranks that hold the same activations must agree on it.
+        seed_from(batch.device, args.seed, progress.step, dist.get_rank() // args.tp)
         rate = recipe.set_learning_rate(optimizer, progress.step, args)
         loss, norm = train_step(model, optimizer, batch, args)
         progress.advance(args.global_batch_size, batch.tokens, loss)
@@ -233,33 +275,40 @@ def run_steps(
 @one_line_errors
 def main(args: Namespace) -> None:
     if args.plan is not None:
-        print_memory_plan(layout_from_flags(args.plan, args), args)
+        print_memory_plan(layout_from_flags(args.plan, args), recipe.ARCHITECTURE, args)
+        return
+    if args.tokenise_only:
+        tokenise_only(recipe.ARCHITECTURE, args)
         return
     vote = StopVote()  # From here on, a signal means save and stop.
     device = set_up(args)
     vote.join(args.timeout)
 
     out = claim_shared_directory(args)
-    source = open_model(args)
+    source = open_config(args, recipe.ARCHITECTURE)
     layout = layout_from_flags(dist.get_world_size(), args)
     check_layout(layout, source.shape, args)
-    fit_in_memory(source.shape, layout, device, args)
+    fit_in_memory(source, layout, device, args)
+    model = build(Config(**source.shape), layout, device, args)
+
+    fetch_model(source, args)
     train_data, test_data, facts = load_text(source.tokenizer, layout, device, args)
+    note_waste(layout, device, test_data, args)
     if args.lr is None:
         args.lr = recipe.usual_rate(source.shape["hidden_size"], source.pretrained, args)
-
-    model = build(Config(**source.shape), layout, device, args)
-    weights = dict(model.named_parameters())
-    optimizer = recipe.build_optimizer(weights.values(), args)
-    snapshots = ShardedSnapshots(out, weights, optimizer, facts | {"shape": source.shape})
+    optimizer = recipe.build_optimizer(list(model.parameters()), args)
+    snapshots = ShardedSnapshots(out, model, optimizer, facts | {"shape": source.shape})
     progress = snapshots.load_newest()
-    if progress.step == 0:
-        fill_weights(weights, source, args.seed)
+    initialise(model, source, args.seed, resumed=progress.step > 0, timeout=args.timeout)
 
-    log = TokenLog(out, progress, layout, device)
-    run_steps(model, optimizer, train_data, test_data, progress, snapshots, log, vote, args)
-    with vote.interruptible(progress, save=lambda: None):  # The last step is saved already.
-        export_model(weights, source, out, progress.step)
+    log = TokenLog(out, progress, layout, device, source)
+    if args.evaluate_only:
+        loss = evaluate(model, test_data.in_order(), args.tp, stop_if_signalled=lambda: None)
+        log.score(loss, test_data.tokens)
+    else:
+        run_steps(model, optimizer, train_data, test_data, progress, snapshots, log, vote, args)
+        with vote.interruptible(progress, save=lambda: None):  # The last step is saved already.
+            export_model(model, source, out, progress.step)
     log.finish()
 
     vote.close()

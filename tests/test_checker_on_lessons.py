@@ -6,6 +6,7 @@ import pytest
 
 from harness.checker import check, with_status
 from harness.jobs import FSDP, LESSON_2, LESSON_3, LESSON_4, LESSON_5, ONE_FILE, PIPELINE, TENSOR
+from harness.llamas import DROPOUT, edited_series
 
 IMAGES = [3, "--data", "{images}", "--dropout", 0.1]
 SAVING = ["--save_every_steps", 2]
@@ -37,6 +38,12 @@ def test_no_alarm(script, filled, launch):
     words, unproven = OURS[script]
     job, report = check(launch, script, *filled(words))
     assert job.status == 0 and with_status(report, "not checked") == set(unproven.split())
+
+
+def test_no_alarm_with_dropout(filled, launch, tmp_path):
+    script = edited_series(tmp_path / "copy", DROPOUT) / FSDP.name
+    job, report = check(launch, script, *filled(OURS[FSDP][0]))
+    assert job.status == 0 and "randomness" not in with_status(report, "not checked")
 
 
 @pytest.mark.exhaustive

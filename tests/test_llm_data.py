@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import os
 from argparse import Namespace
 
 import pytest
@@ -10,18 +9,17 @@ import torch
 import torch.nn.functional as F
 
 from harness.jobs import ALONE, FSDP
-from harness.llamas import SENTENCES, in_transformers, write_examples
+from harness.llamas import SENTENCES, assert_same_model, in_transformers, write_examples
 from harness.results import metrics
+from harness.tokens import all_tokens, stored
 from llm_tutorial_series.support.language.layouts import Layout
 from llm_tutorial_series.support.language.sequences import Sequences, shuffled_place
-from llm_tutorial_series.support.language.token_files import tokenise
-from llm_tutorial_series.support.language.tokenizing import Bytes
 from llm_tutorial_series.support.runtime import UsageError
 
 
 def tokens(tmp_path, content, name="data.jsonl"):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return tokenise(tmp_path / name, None, Bytes(), tmp_path / "cache")
+    return stored([tmp_path / name], tmp_path / "cache")
 
 
 @pytest.mark.parametrize("length", [1, 2, 7, 64, 1000])
@@ -48,7 +46,7 @@ def test_a_pass_over_text_predicts_each_token_once(tmp_path, monkeypatch):
 def test_json_lines_however_they_were_saved(encoding, name, pack, tmp_path):
     content = '\r\n{"text": "é\\nb", "id": 1}\r\n\r\n{"text": "c\u2028"}'
     assert (
-        bytes(tokens(tmp_path, pack(content.encode(encoding)), name).tokens().tolist()).decode()
+        bytes(all_tokens(tokens(tmp_path, pack(content.encode(encoding)), name))).decode()
         == "\0é\nb\0c\u2028\0"
     )
 
@@ -58,8 +56,8 @@ def test_json_lines_however_they_were_saved(encoding, name, pack, tmp_path):
     [
         (" \n", "is empty"),
         ('{"text": "a"}\n\n{"text": "b"', "line 3: this is not a JSON object"),
-        ('[{"text": "a"}]', "line 1: this is not a JSON object"),
-        ('{"messages": []}', 'line 1: "text" is missing'),
+        ("[1]", "line 1: this is not a JSON object"),
+        ('{"content": "a"}', 'line 1: "text" is missing'),
         (
             '{"prompt": "a", "completion": "b"}\n{"prompt": "a", "completion": 1}',
             'line 2: "completion"',
@@ -78,52 +76,54 @@ def test_a_bad_line_is_named(content, cause, tmp_path):
     assert not list(tmp_path.glob("cache/*.tokens"))
 
 
-def test_the_cache_is_used_until_the_source_changes(tmp_path, capsys):
-    first, times = tokens(tmp_path, "abc", "a.txt"), (tmp_path / "a.txt").stat()
-    assert (
-        tokens(tmp_path, "abc", "a.txt") == first
-        and capsys.readouterr().out.count("Tokenising") == 1
-    )
-    (tmp_path / "a.txt").write_text("abd")
-    os.utime(tmp_path / "a.txt", ns=(times.st_atime_ns, times.st_mtime_ns))
-    assert tokenise(tmp_path / "a.txt", None, Bytes(), tmp_path / "cache").tokens().tolist() == [
-        0,
-        *b"abd",
-    ]
-    os.truncate(first.path, 4)
-    assert tokens(tmp_path, "abc", "a.txt").tokens().tolist() == [0, *b"abc"]
+@pytest.mark.parametrize(
+    ("name", "content", "found"),
+    [
+        ("a.csv", "question,answer\na,b\n", "a CSV"),
+        ("a.txt", "prompt,completion\na,b\n", "a CSV"),
+        ("a.txt", '"id"\t"text"\n1\tb\n', "TSV"),
+        ("a.txt", '[\n  {\n    "text": "a"\n  }\n]', "a JSON array"),
+        ("a.json", '["a", "b"]', "a JSON array"),
+        ("a.jsonl", '{"messages": [{"role": "user", "content": "a"}]}', "a conversation"),
+        ("a.jsonl", '{"prompt": [{"role": "user"}], "completion": []}', "a conversation"),
+        ("a.txt", b"PAR1\x15\x04\x15\x00", "a Parquet"),
+    ],
+)
+def test_other_formats_are_named(name, content, found, tmp_path):
+    with pytest.raises(UsageError, match=f"{found}.*llm_finetune"):
+        tokens(tmp_path, content, name)
 
 
-@pytest.mark.parametrize("suffix", [".tokens", ".index", ".json"])
-def test_a_cache_that_is_damaged_but_keeps_its_size_is_made_again(suffix, tmp_path, capsys):
-    content = '{"prompt": "ab", "completion": "cd"}\n' * 50
-    first = tokens(tmp_path, content)
-    whole = (path := first.path.with_suffix(suffix)).read_bytes()
-    path.write_bytes(whole[:8].ljust(len(whole), b"\0"))
-    assert tokens(tmp_path, content) == first and path.read_bytes() == whole
-    assert "is damaged, so it is made again" in capsys.readouterr().out
+@pytest.mark.parametrize(
+    "text", ["Text\nof a book", "[1] A note.", "Well, text, he said.\n", "{a}"]
+)
+def test_prose_is_not_taken_for_another_format(text, tmp_path):
+    assert all_tokens(tokens(tmp_path, text, "a.txt")) == [0, *text.encode()]
 
 
-@pytest.mark.parametrize("rewritten", [b"other text\n", b"\xff\xfe\xfd"], ids=["text", "not text"])
-@pytest.mark.parametrize("put_back", [False, True])
-def test_text_that_is_rewritten_while_it_is_tokenised_is_refused(rewritten, put_back, tmp_path):
-    text, path = b"some text\n" * 50_000, tmp_path / "a.txt"
+def test_a_table_can_be_asked_for_as_prose(tmp_path):
+    (tmp_path / "a.csv").write_text("a,b")
+    assert all_tokens(stored([tmp_path / "a.csv"], tmp_path, as_text=True)) == [0, *b"a,b"]
 
-    class Meddling(Bytes):
-        calls = 0
 
-        def encode(self, texts, as_start=False):
-            self.calls += 1
-            if self.calls == 2:
-                path.write_bytes(rewritten * 200_000)
-            if self.calls == 4 and put_back:
-                path.write_bytes(text)
-            return super().encode(texts, as_start)
+@pytest.mark.parametrize(
+    ("line", "text"),
+    [('{"text": "a\\n\u0301b"}', "a\n\u0301b"), ('{"prompt": "asked", "text": "all"}', "all")],
+    ids=["an accent after an escape", "both text and prompt"],
+)
+def test_unusual_records_are_read(line, text, tmp_path):
+    assert all_tokens(tokens(tmp_path, line)) == [0, *text.encode(), 0]
 
-    path.write_bytes(text)
-    with pytest.raises(UsageError, match="changed while it was tokenised"):
-        tokenise(path, None, Meddling(), tmp_path / "cache")
-    assert tokens(tmp_path, text, "a.txt").tokens().tolist() == [0, *text]
+
+def test_a_batch_whose_prompts_fill_every_sequence_counts_for_nothing(launch, tmp_path):
+    short = json.dumps({"prompt": "ab", "completion": "cd"}) + "\n"
+    long = json.dumps({"prompt": "word " * 20, "completion": "a"}) + "\n"
+    (tmp_path / "short.jsonl").write_text(short)
+    (tmp_path / "both.jsonl").write_text(short + long * 3)
+    words = ["--test_data", "short.jsonl", "--global_batch_size", 1, "--seq_len", 16, "--steps", 4]
+    for name in ("short", "both"):
+        launch.python(ALONE, *words, "--data", f"{name}.jsonl", "--out", name).succeeds()
+    assert_same_model(tmp_path / "both", tmp_path / "short", 0)
 
 
 def test_only_completions_count_and_cuts_are_told(llama_job, launch, tmp_path):
@@ -131,11 +131,12 @@ def test_only_completions_count_and_cuts_are_told(llama_job, launch, tmp_path):
     job = launch.torchrun(3, FSDP, *llama_job(), "--test_data", path, "--out", "out").succeeds()
     (model, tokenizer), losses, cut = in_transformers(tmp_path / "out/model"), [], 0
     for record in map(json.loads, path.read_text().splitlines()):
-        prompt = tokenizer.encode(record["prompt"]) or [0]
-        whole = torch.tensor(prompt + tokenizer.encode(record["completion"]) + [0])
+        text = tokenizer(record["prompt"] + record["completion"], return_offsets_mapping=True)
+        read = sum(end <= len(record["prompt"]) for _, end in text.offset_mapping)
+        whole = torch.tensor([0] * (read == 0) + text.input_ids + [0])
         ids, cut = whole[:33], cut + (len(whole) > 33)
         each = F.cross_entropy(model(ids[None, :-1]).logits[0], ids[1:], reduction="none")
-        losses += each[len(prompt) - 1 :].tolist()
+        losses += each[max(read - 1, 0) :].tolist()
     row = metrics(tmp_path / "out")[-1]
     assert (row["test_count"], row["test_loss"]) == (
         len(losses),

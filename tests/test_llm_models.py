@@ -1,6 +1,8 @@
 """Hugging Face's Llamas come in, compute what transformers computes, and go out again."""
 
+import ast
 import json
+import re
 import shutil
 
 import pytest
@@ -13,17 +15,30 @@ from harness.jobs import ALONE, FSDP, LLM, PIPELINE, TENSOR
 from harness.llamas import assert_same_model, greedy_text, in_transformers, write_llama
 from harness.results import metrics
 from llm_tutorial_series.loss import summed_loss
+from llm_tutorial_series.support.language.probes import (
+    SMALL_SHAPE,
+    fingerprint_of,
+    same_fingerprint,
+)
 
 GENERATE, SMOL = LLM / "generate.py", "HuggingFaceTB/SmolLM2-135M-Instruct"
+FINGERPRINTS = ast.literal_eval(
+    re.search(r"FINGERPRINTS.*? = (\{.*?\})", (LLM / "llama.py").read_text(), re.S)[1]
+)
 LLAMA_3 = dict(rope_type="llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
 LLAMA_3 |= dict(original_max_position_embeddings=32)
+FAMILIES = {
+    "qwen2": dict(tie_word_embeddings=True, sliding_window=8),
+    "qwen3": dict(head_dim=16),
+    "mistral": dict(sliding_window=None),
+}
 LOGITS = """
 import sys, torch
-from llama import Config, Llama
-from support.language import fill_weights, read_model
-source = read_model(sys.argv[1])
-model = Llama(Config(**source.shape))
-fill_weights(dict(model.named_parameters()), source, 0)
+from recipe import ARCHITECTURE
+from support.language import initialise, read_model
+source = read_model(sys.argv[1], ARCHITECTURE)
+model = ARCHITECTURE.build(source.shape)
+initialise(model, source, 0)
 torch.save(model(torch.arange(1, 300, 3).view(2, 50)).detach(), "logits.pt")
 """
 
@@ -52,8 +67,9 @@ def assert_same_logits(model, within, launch, tmp_path):
         dict(tie_word_embeddings=True, dtype=torch.bfloat16),
         dict(shard="20KB", dtype=torch.float16, head_dim=16, rms_norm_eps=0.01),
         dict(num_key_value_heads=8, head_dim=16, rope_parameters=LLAMA_3 | {"rope_theta": 500.0}),
+        *(dict(family=family) | options for family, options in FAMILIES.items()),
     ],
-    ids=["tied bf16", "several fp16 files", "llama 3"],
+    ids=["tied bf16", "several fp16 files", "llama 3", *FAMILIES],
 )
 def test_the_logits_are_those_of_transformers(options, launch, tmp_path):
     assert_same_logits(model := write_llama(tmp_path / "model", **options), 1e-4, launch, tmp_path)
@@ -62,6 +78,38 @@ def test_the_logits_are_those_of_transformers(options, launch, tmp_path):
             model, "rope_parameters", "num_key_value_heads", rope_theta=90.0, rope_scaling=LLAMA_3
         )
         assert_same_logits(model, 1e-4, launch, tmp_path)
+
+
+@pytest.mark.parametrize("family", FINGERPRINTS)
+def test_the_fingerprints_are_those_of_transformers(family):
+    import transformers
+
+    shape = dict(SMALL_SHAPE, sliding_window=None)
+    rope = shape.pop("rope_scaling") | {
+        "rope_type": "llama3",
+        "rope_theta": shape.pop("rope_theta"),
+    }
+    config = transformers.AutoConfig.for_model(family, **shape, rope_parameters=rope)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    state = {name.removeprefix("model."): value for name, value in model.state_dict().items()}
+    theirs = fingerprint_of(lambda tokens: model(tokens).logits, state)
+    assert same_fingerprint(theirs, FINGERPRINTS[family])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "layout",
+    [(3, FSDP), (4, TENSOR), (4, PIPELINE, "--tp", 2)],
+    ids=["fsdp", "fsdp x tp", "pp x tp"],
+)
+@pytest.mark.ci_cases("fsdp x tp-qwen2", "pp x tp-qwen3")
+def test_other_families_equal_one_process(family, layout, llama_job, launch, tmp_path):
+    model = write_llama(tmp_path / "model", family=family, **FAMILIES[family])
+    words = [*llama_job(), "--model", model, "--optimizer", "sgd", "--lr", 0.5, "--steps", 3]
+    launch.python(ALONE, *words, "--out", "alone").succeeds()
+    assert "note:" not in launch.torchrun(*layout, *words, "--out", "out").succeeds().output
+    assert_same_model(tmp_path / "out", tmp_path / "alone", 1e-4)
+    assert in_transformers(tmp_path / "out/model")[0].config.model_type == family
 
 
 def test_the_loss_by_pieces_is_cross_entropy():
@@ -79,7 +127,10 @@ def test_the_loss_by_pieces_is_cross_entropy():
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"model_type": "qwen2"}, "model_type"),
+        ({"model_type": "gemma"}, "model_type"),
+        ({"model_type": "qwen2"}, "lack model.layers.0.self_attn.q_proj.bias"),
+        ({"model_type": "mistral"}, "sliding_window 4096"),
+        ({"model_type": "qwen3", "use_sliding_window": True}, "sliding_window"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"attention_bias": True}, "attention_bias"),
         ({"rope_scaling": {"type": "yarn", "factor": 2}}, "yarn"),

@@ -9,6 +9,7 @@ import pytest
 
 from harness.jobs import (
     ALL_TO_ALL,
+    ALONE,
     LESSON_1,
     LESSON_2,
     LESSON_3,
@@ -20,8 +21,9 @@ from harness.jobs import (
     ROOT,
     SERIES,
     WITH_SUPPORT,
+    with_value,
 )
-from harness.llamas import assert_same_model
+from harness.llamas import SENTENCES, assert_same_model, write_examples
 from harness.results import assert_close, assert_same_run, metrics, snapshot
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -178,20 +180,39 @@ main(parser.parse())
 def test_a_released_language_model_lesson(
     script, released, old_scripts, llama_job, launch, tmp_path
 ):
-    """Its snapshot ends in the same bits in the released script and in today's."""
+    """Its snapshot ends in the same bits in the released script on today's support/.
+
+    Today's script rounds differently: autograd now computes the gradient of its loss.
+    """
     ranks = 1 if script.stem == "single_gpu" else 2
-    words = [*llama_job(), "--save_every_steps", 3, "--out"]
+    # Completions begin with a word, so that both versions make the same tokens.
+    halves = (sentence.partition(" ") for sentence in SENTENCES[:170] if " " in sentence)
+    records = [{"prompt": first, "completion": space + rest} for first, space, rest in halves]
+    (tmp_path / "words.jsonl").write_text("\n".join(map(json.dumps, records)))
+    words = [*with_value(llama_job(), "--data", "words.jsonl"), "--save_every_steps", 3, "--out"]
     launch.torchrun(ranks, released / script.relative_to(ROOT), *words, "unbroken").succeeds()
-    for out, resumer in (("old", old_scripts(script)), ("new", script)):
+    for out, resumer, within in (("old", old_scripts(script), 0), ("new", script, 1e-5)):
         step = "snapshots/step-3"
         shutil.copytree(tmp_path / "unbroken" / step, tmp_path / out / step)
-        assert "Resuming" in launch.torchrun(ranks, resumer, *words, out).succeeds().stdout
-        assert_same_model(tmp_path / out, tmp_path / "unbroken", 0)
+        job = launch.torchrun(ranks, resumer, *words, out).succeeds()
+        assert "Resuming" in job.stdout and "its tokens" not in job.stdout
+        assert_same_model(tmp_path / out, tmp_path / "unbroken", within)
     plans = [
         launch.python(each, "--plan", 4, "--model", "100m").succeeds().stdout.split("Python and")[0]
         for each in (released / script.relative_to(ROOT), old_scripts(script), script)
     ]
     assert "activations" in plans[0] and plans[0] == plans[1] == plans[2]
+
+
+@pytest.mark.parametrize("release", [2])
+def test_a_released_snapshot_whose_tokens_are_now_mended(released, llama_job, launch, tmp_path):
+    """These prompts end within a word."""
+    old = released / ALONE.relative_to(ROOT)
+    launch.python(old, *llama_job(), "--steps", 2, "--out", "out").succeeds()
+    other = with_value(llama_job(), "--data", write_examples(tmp_path / "other.jsonl", 99))
+    launch.python(ALONE, *other, "--out", "out").refuses("other data")
+    job = launch.python(ALONE, *llama_job(), "--out", "out").succeeds()
+    assert "Resuming" in job.stdout and "note: the training text is the same" in job.stdout
 
 
 @pytest.mark.parametrize("release", [2])

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 
 import pytest
 import torch
@@ -22,12 +23,13 @@ SHAPE |= dict(
 )
 
 
-def write_llama(directory, dtype=torch.float32, shard="1GB", **config):
+def write_llama(directory, dtype=torch.float32, shard="1GB", family="llama", **config):
     import tokenizers
     import transformers
 
     torch.manual_seed(0)
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SHAPE | config))
+    config = transformers.AutoConfig.for_model(family, **SHAPE | config)
+    model = transformers.AutoModelForCausalLM.from_config(config)
     for weight in model.parameters():
         if weight.dim() == 1:
             torch.nn.init.uniform_(weight, 0.5, 1.5)
@@ -76,6 +78,30 @@ def write_examples(path, count):
         lines.append(json.dumps({"prompt": sentence[:cut], "completion": sentence[cut:]}) + "\n")
     path.write_text("".join(lines))
     return path
+
+
+def edited_series(directory, *edits):
+    """A copy of the folder, in which each (file, old, new) has been replaced."""
+    shutil.copytree(LLM, directory, ignore=shutil.ignore_patterns("runs"), dirs_exist_ok=True)
+    for name, old, new in edits:
+        text = (directory / name).read_text()
+        assert text.count(old) == 1, old
+        (directory / name).write_text(text.replace(old, new))
+    return directory
+
+
+def after(line, added, name="llama.py"):
+    """An edit that adds lines after one, with its indentation."""
+    old = next(each for each in (LLM / name).read_text().splitlines() if line in each)
+    indentation = old[: len(old) - len(old.lstrip())]
+    return name, old, "\n".join([old, *(indentation + each for each in added.splitlines())])
+
+
+DROPOUT = (
+    "llama.py",
+    "x + self.mlp(self.post_attention_layernorm(x))",
+    "x + F.dropout(self.mlp(self.post_attention_layernorm(x)), 0.3, self.training)",
+)
 
 
 def exported(out):

@@ -3,12 +3,19 @@
 That is the model's files, tokens, the layout of the ranks, sharded snapshots and the export.
 """
 
+from .architecture import Architecture
+from .data_paths import Paths
 from .export import export_model, exported_model
+from .first_values import initialise
 from .gradient_norm import norm_over_all_ranks
-from .layouts import Layout, check_layout
+from .layouts import Layout, check_layout, stage_layers
 from .llama_config import PRESETS
+from .loading import load_text, tokenise_only
 from .memory_plan import fit_in_memory, print_memory_plan
-from .model_source import fill_weights, open_model, read_model
-from .sequences import Batch, Sequences, load_text
+from .mixture import Mixture
+from .model_source import fetch_model, open_config, read_model
+from .probes import is_cross_entropy
+from .sequences import Batch
 from .sharded_snapshots import ShardedSnapshots, claim_shared_directory
+from .throughput import note_waste
 from .token_log import TokenLog, TokenProgress

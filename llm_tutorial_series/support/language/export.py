@@ -3,8 +3,8 @@
 import itertools
 import json
 import logging
-import re
 import shutil
+from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
@@ -17,19 +17,26 @@ from torch.distributed.tensor import DTensor
 from ..reporting import RunDirectory
 from ..runtime import UsageError, gather, note, once_per_node, say, write_atomically
 from ..runtime.files import cannot_write
+from .architecture import hub_name, part_of, tensors_of
 from .llama_config import INDEX
 from .model_directory import exported_step, install_export
-from .model_source import Source, hub_name
+from .model_source import Source
 from .snapshot_directories import complete_snapshots, sync
 
+GENERATION = "generation_config.json"
 
-def part_of(name: str) -> str:
-    return re.sub(r"^(layers\.\d+|\w+).*", r"\1", name)
+
+def export_dtype(args: Namespace) -> torch.dtype:
+    return torch.bfloat16 if getattr(args, "export_dtype", None) == "bf16" else torch.float32
 
 
 @torch.no_grad()
-def export_model(weights: dict[str, Any], source: Source, out: RunDirectory, step: int) -> None:
-    """Call on every rank."""
+def export_model(weights: Any, source: Source, out: RunDirectory, step: int) -> None:
+    """Call on every rank, with its model or a dict of its weights."""
+    weights, buffers = tensors_of(weights)
+    tensors = weights | buffers
+    dtype = export_dtype(out.args)
+    dtypes = {name: dtype if name in weights else tensors[name].dtype for name in tensors}
     model = out.path / "model"
     temporary = out.path / ".model.tmp"
     timeout = out.args.timeout
@@ -40,15 +47,16 @@ def export_model(weights: dict[str, Any], source: Source, out: RunDirectory, ste
         if out.writer:
             shutil.rmtree(temporary, ignore_errors=True)
             temporary.mkdir()
-        held = gather({name: 4 * weight.numel() for name, weight in weights.items()}, timeout)
+        own = {name: dtypes[name].itemsize * tensor.numel() for name, tensor in tensors.items()}
+        held = gather(own, timeout)
         parts = list(dict.fromkeys(map(part_of, itertools.chain(*held))))
         files = {
             part: f"model-{n:05}-of-{len(parts):05}.safetensors" for n, part in enumerate(parts, 1)
         }
-        for part, group in itertools.groupby(weights, part_of):
-            names = list(group)
+        for part in dict.fromkeys(map(part_of, tensors)):
+            names = [name for name in tensors if part_of(name) == part]
             # Every rank with a slice helps to gather it, and the first of them writes it.
-            whole = {hub_name(name): gathered(weights[name]) for name in names}
+            whole = {hub_name(name): gathered(tensors[name]).to(dtypes[name]) for name in names}
             if dist.get_rank() == next(
                 rank for rank, theirs in enumerate(held) if names[0] in theirs
             ):
@@ -58,11 +66,8 @@ def export_model(weights: dict[str, Any], source: Source, out: RunDirectory, ste
         if out.writer:
             sizes = {name: size for theirs in held for name, size in theirs.items()}
             index = {"weight_map": {hub_name(name): files[part_of(name)] for name in sizes}}
-            describe(
-                temporary,
-                source,
-                index | {"metadata": {"total_size": sum(sizes.values()), "step": step}},
-            )
+            metadata = {"total_size": sum(sizes.values()), "step": step}
+            describe(temporary, source, index | {"metadata": metadata}, dtype)
         # Checksumming the files may outlast the timeout, which once_per_node allows.
         once_per_node(lambda: put_in_place(temporary, out), timeout)
     except OSError as error:
@@ -82,9 +87,25 @@ def gathered(weight: torch.Tensor) -> torch.Tensor:
     )
 
 
-def describe(directory: Path, source: Source, index: dict[str, Any]) -> None:
-    config = source.config | {"torch_dtype": "float32", "dtype": "float32"}
-    for name, content in source.companions.items():
+def stopping_at(end: int, config: dict[str, Any]) -> dict[str, Any]:
+    """The model has learned to end with the tokenizer's token, whatever its config said."""
+    stops = config.get("eos_token_id")
+    stops = [stops] if isinstance(stops, int) else stops or []
+    return config if end in stops else config | {"eos_token_id": [end, *stops] if stops else end}
+
+
+def describe(
+    directory: Path, source: Source, index: dict[str, Any], dtype: torch.dtype = torch.float32
+) -> None:
+    config = stopping_at(source.tokenizer.end, source.config)
+    config = config | dict.fromkeys(["torch_dtype", "dtype"], str(dtype).removeprefix("torch."))
+    companions = dict(source.companions)
+    if GENERATION in companions:
+        generation = json.loads(companions[GENERATION])
+        if (stopping := stopping_at(source.tokenizer.end, generation)) != generation:
+            companions[GENERATION] = json.dumps(stopping, indent=1).encode()
+    for name, content in companions.items():
+        (directory / name).parent.mkdir(exist_ok=True)
         write_atomically(directory / name, content)
     write_atomically(directory / INDEX, json.dumps(index, indent=1).encode())
     write_atomically(directory / "config.json", json.dumps(config, indent=1).encode())

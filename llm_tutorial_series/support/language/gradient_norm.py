@@ -13,8 +13,9 @@ def norm_over_all_ranks(weights: Iterable[Any]) -> torch.Tensor:
 
     It takes one all-reduce, where PyTorch's own would take one for each weight.
     """
-    squares = []
-    for grad in (weight.grad for weight in weights):
+    weights = list(weights)
+    squares = [torch.zeros((), device=weights[0].device)]
+    for grad in (weight.grad for weight in weights if weight.grad is not None):
         assert not any(placement.is_partial() for placement in grad.placements)
         dimensions = zip(grad.device_mesh.shape, grad.placements, strict=True)
         copies = math.prod(size for size, placement in dimensions if placement.is_replicate())

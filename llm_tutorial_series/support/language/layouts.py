@@ -52,6 +52,22 @@ class Layout(NamedTuple):
         return " x ".join(f"{n} {name}" for name, n in sizes.items() if n > 1) or "one process"
 
 
+def stage_layers(layers: int, stages: int, head_cost: float) -> list[range]:
+    """Each stage's layers, so that the slowest stage has the least work.
+
+    The last stage also computes the head, which costs as much as `head_cost` layers.
+    """
+    if stages == 1:
+        return [range(layers)]
+
+    def slowest(before_last: int) -> float:
+        return max(math.ceil(before_last / (stages - 1)), layers - before_last + head_cost)
+
+    before_last = min(range(stages - 1, layers), key=slowest)
+    starts = [before_last * stage // (stages - 1) for stage in range(stages)]
+    return [range(start, stop) for start, stop in itertools.pairwise([*starts, layers])]
+
+
 def why_impossible(layout: Layout, shape: dict[str, Any], args: Namespace) -> str | None:
     sizes = {"replicas": layout.replicas, "tp": layout.tp, "pp": layout.pp}
     if layout.world_size % math.prod(sizes.values()):

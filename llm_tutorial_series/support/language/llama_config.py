@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..runtime import UsageError
+from .architecture import Architecture
 
 INDEX = "model.safetensors.index.json"
 SIZES = (
@@ -20,17 +21,9 @@ PRESETS = {
     "1b": (2048, 8192, 16, 32, 8),
     "8b": (4096, 14336, 36, 32, 8),
 }
-# The only values that llama.py computes, where a config has the key at all.
-REQUIRED = {
-    "hidden_act": "silu",
-    "attention_bias": False,
-    "mlp_bias": False,
-    "attention_dropout": 0,
-    "sliding_window": None,
-    "quantization_config": None,
-    "auto_map": None,
-    "partial_rotary_factor": 1,
-}
+# The only values that can be read, where a config has the key at all.
+READABLE = {"quantization_config": None, "auto_map": None, "partial_rotary_factor": 1}
+EDITED = "edited_"  # Begins the model_type of an export from an edited llama.py.
 LLAMA_3 = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 MOST_LAYERS = 1000
 
@@ -55,7 +48,11 @@ def read_json(path: Path) -> dict[str, Any]:
     raise UsageError(f"{path} is not a JSON object. Copy or download it again.")
 
 
-def shape_of(config: dict[str, Any], where: object) -> dict[str, Any]:
+def family_of(config: dict[str, Any]) -> str:
+    return str(config.get("model_type")).removeprefix(EDITED)
+
+
+def shape_of(config: dict[str, Any], where: object, architecture: Architecture) -> dict[str, Any]:
     """Missing keys get the values that transformers gives them."""
 
     def refuse(key: str, value: Any, wanted: Any) -> UsageError:
@@ -68,12 +65,15 @@ def shape_of(config: dict[str, Any], where: object) -> dict[str, Any]:
             raise refuse(key, value, "a number above 0")
         return value
 
-    if config.get("model_type") != "llama":
-        raise refuse("model_type", config.get("model_type"), '"llama"')
+    if family_of(config) not in architecture.families:
+        raise refuse("model_type", config.get("model_type"), ", ".join(architecture.families))
+    config = architecture.families[family_of(config)] | config
+    if config.get("use_sliding_window") is False:
+        config["sliding_window"] = None
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(rope, dict):
         raise refuse("rope_scaling", rope, "an object")
-    for key, wanted in REQUIRED.items():
+    for key, wanted in (READABLE | architecture.settings).items():
         if (value := (config | rope).get(key)) not in (None, wanted):
             raise refuse(key, value, json.dumps(wanted))
     if (kind := rope.get("rope_type", rope.get("type", "default"))) not in ("default", "llama3"):
@@ -96,7 +96,7 @@ def shape_of(config: dict[str, Any], where: object) -> dict[str, Any]:
         if kind == "llama3"
         else None
     )
-    return shape | {
+    shape |= {
         "tie_word_embeddings": bool(config.get("tie_word_embeddings")),
         "rms_norm_eps": number("rms_norm_eps", config.get("rms_norm_eps", 1e-6), int | float),
         "rope_theta": number(
@@ -104,3 +104,4 @@ def shape_of(config: dict[str, Any], where: object) -> dict[str, Any]:
         ),
         "rope_scaling": scaling,
     }
+    return {key: config[key] for key in architecture.config_fields if key in config} | shape

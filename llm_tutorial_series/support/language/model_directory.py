@@ -40,8 +40,8 @@ def own_files(out: Path, directory: Path, companions: Collection[str]) -> dict[s
 
 
 def checksums(directory: Path, names: Collection[str]) -> dict[str, str]:
-    paths = [path for path in directory.glob("*") if path.name in names and path.is_file()]
-    return {path.name: checksum(path).decode().strip() for path in paths}
+    present = [name for name in names if (directory / name).is_file()]
+    return {name: checksum(directory / name).decode().strip() for name in present}
 
 
 def require_room(out: Path, companions: Collection[str]) -> tuple[dict[str, str], dict[str, str]]:
@@ -84,7 +84,7 @@ def install_export(new: Path, out: Path) -> None:
     """
     model = out / "model"
     previous = out / "previous/model"
-    coming = checksums(new, os.listdir(new))
+    coming = checksums(new, [path.relative_to(new).as_posix() for path in new.rglob("*")])
     current, earlier = require_room(out, coming)
     if coming == current:  # A finished job that is run again changes nothing.
         shutil.rmtree(new)
@@ -113,6 +113,6 @@ def remove_files(directory: Path, names: Collection[str]) -> None:
 
 
 def copy_files(source: Path, target: Path, names: Collection[str]) -> None:
-    target.mkdir(parents=True, exist_ok=True)
     for name in sorted(names, key=lambda name: name == INDEX):
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
         add_name(source / name, target / name)

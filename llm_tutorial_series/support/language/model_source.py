@@ -1,41 +1,40 @@
 """Turn --model (a preset, a directory or a name on the hub) into a shape, tokenizer and weights."""
 
-import hashlib
-import math
 import os
 import re
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
-from safetensors import SafetensorError, safe_open
-from torch.distributed.tensor import DTensor, distribute_tensor
 
-from ..runtime import UsageError, once_per_node
-from .llama_config import INDEX, PRESETS, preset_config, read_json, shape_of
+from ..runtime import UsageError, note, once_per_node, say
+from .architecture import Architecture, Counts
+from .llama_config import EDITED, INDEX, PRESETS, family_of, preset_config, read_json, shape_of
 from .model_directory import require_another_source, require_room
+from .probes import fingerprint, same_fingerprint, unused_weights
 from .tokenizing import Bytes, byte_files, read_tokenizer
+from .weight_files import check_tensors, list_tensors, some_names
 
+# Patterns of the files that go with a model to its export.
 COMPANIONS = [
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
-]
-COMPANIONS += [
     "tokenizer.model",
     "vocab.json",
     "merges.txt",
     "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
     "generation_config.json",
+    "LICENSE",
+    "LICENSE.txt",
+    "USE_POLICY.md",
 ]
-COMPANIONS += ["LICENSE", "LICENSE.txt", "USE_POLICY.md"]
-LAYER = r"(input|post_attention)_layernorm|self_attn\.[qkvo]_proj|mlp\.(gate|up|down)_proj"
+WEIGHTS = [INDEX, "model*.safetensors"]
 
 
 @dataclass
@@ -43,10 +42,10 @@ class Source:
     config: dict[str, Any]  # As in config.json.
     shape: dict[str, Any]
     tokenizer: Bytes = field(default_factory=Bytes)
-    # Files that go with it to the export.
     companions: dict[str, bytes] = field(default_factory=byte_files)
     # Where each weight is. Empty for a new model.
     files: dict[str, Path] = field(default_factory=dict)
+    architecture: Any = None
 
     @property
     def pretrained(self) -> bool:
@@ -56,9 +55,9 @@ class Source:
     def longest(self) -> int:
         return self.config.get("max_position_embeddings") or 2048
 
-
-def hub_name(name: str) -> str:
-    return name if name.startswith("lm_head.") else f"model.{name}"
+    @cached_property
+    def counts(self) -> Counts:
+        return self.architecture.count(self.shape)
 
 
 def locate(model: str, *patterns: str) -> Path:
@@ -88,133 +87,108 @@ def locate(model: str, *patterns: str) -> Path:
         ) from error
 
 
-def read_shape(model: str) -> Source:
+def read_config(model: str, architecture: Architecture) -> Source:
+    """Without its tokenizer and its weights."""
     config = preset_config(model) if model in PRESETS else read_json(locate(model) / "config.json")
-    return Source(config, shape_of(config, f"the config of {model}"))
+    shape = shape_of(config, f"the config of {model}", architecture)
+    return Source(config, shape, architecture=architecture)
 
 
-def fetch(model: str, weights: bool) -> Path:
-    read_shape(model)  # A refusal should not cost a download first.
-    return locate(model, *COMPANIONS, *([INDEX, "model*.safetensors"] if weights else []))
-
-
-def read_model(model: str | Path, weights: bool = True) -> Source:
-    directory = model if isinstance(model, Path) else fetch(model, weights)
-    source = read_shape(str(directory.absolute()))
-    source.tokenizer = read_tokenizer(directory, source.config)
-    if (directory / "tokenizer.json").exists():
-        source.companions = {
-            n: (directory / n).read_bytes() for n in COMPANIONS if (directory / n).exists()
-        }
-    source.files = list_weights(directory, source.shape) if weights else {}
-    return source
-
-
-def open_model(args: Namespace) -> Source:
-    """Call on every rank."""
-    if args.model in PRESETS:
-        source = read_shape(args.model)
-    else:
-        directory = once_per_node(lambda: fetch(args.model, not args.from_scratch), args.timeout)
+def open_config(args: Namespace, architecture: Architecture) -> Source:
+    """Call on every rank. It is enough to check a layout, before anything large is downloaded."""
+    model = args.model
+    if model not in PRESETS:
+        directory = once_per_node(lambda: locate(args.model), args.timeout)
         require_another_source(args.out, directory)
-        source = read_model(directory, weights=not args.from_scratch)
+        model = str(directory.absolute())
+    source = read_config(model, architecture)
     if args.seq_len > source.longest:
         raise UsageError(
             f"--seq_len {args.seq_len} is over the {source.longest:,} tokens that this model reads."
         )
-    # Now, and not only at the export, when all the training is done.
-    once_per_node(
-        lambda: dist.get_rank() == 0 and require_room(args.out, source.companions), args.timeout
-    )
     return source
 
 
-@contextmanager
-def opened(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, framework="pt") as file:
-            yield file
-    except (OSError, SafetensorError) as error:
-        raise UsageError(f"cannot read {path} ({error}). Copy or download it again.") from error
+def add_tokenizer(source: Source, directory: Path) -> None:
+    source.tokenizer = read_tokenizer(directory, source.config)
+    if (directory / "tokenizer.json").exists():
+        paths = [path for pattern in COMPANIONS for path in directory.glob(pattern)]
+        source.companions = {p.relative_to(directory).as_posix(): p.read_bytes() for p in paths}
 
 
-def list_weights(directory: Path, shape: dict[str, Any]) -> dict[str, Path]:
-    if (directory / "model.safetensors").exists():
-        names = {"model.safetensors"}
-    elif (directory / INDEX).exists():
-        weight_map = read_json(directory / INDEX).get("weight_map")
-        if not isinstance(weight_map, dict):
-            raise UsageError(f"{directory / INDEX} has no weight_map. Copy or download it again.")
-        names = set(map(str, weight_map.values()))
-    else:
-        raise UsageError(
-            f"{directory} has no model.safetensors. Save the weights so, or train --from_scratch."
-        )
-    files: dict[str, Path] = {}
-    for path in (directory / name for name in sorted(names)):
-        with opened(path) as file:
-            files |= dict.fromkeys(file.keys(), path)
-    if not files:
-        raise UsageError(
-            f"{directory} holds no weights. Copy or download it again, or train --from_scratch."
-        )
-    for name in files:  # Old files also hold RoPE's frequencies, which follow from the config.
-        layer = re.fullmatch(rf"model\.layers\.(\d+)\.(({LAYER})\.weight|.*\.inv_freq)", name)
-        outside = name in ("model.embed_tokens.weight", "model.norm.weight", "lm_head.weight")
-        if not (outside or (layer and int(layer[1]) < shape["num_hidden_layers"])):
-            raise UsageError(
-                f"{files[name]} has {name}, which the Llama of its config.json would not use."
-            )
-    twice = shape["tie_word_embeddings"] and "lm_head.weight" in files
-    if twice and not read_weight(files, "lm_head.weight").equal(
-        read_weight(files, "model.embed_tokens.weight")
-    ):
-        raise UsageError(
-            f"{directory} has an lm_head of its own. Set tie_word_embeddings to false there."
-        )
+def find_weights(source: Source, directory: Path, edited: bool) -> dict[str, Path]:
+    """Only an edited model may have weights that its files lack."""
+    files = list_tensors(directory)
+    check_tensors(files, source.architecture.outline(source.shape), may_lack=edited)
     return files
 
 
-def read_weight(files: dict[str, Path], name: str, size: torch.Size | None = None) -> torch.Tensor:
-    if name not in files:
-        raise UsageError(
-            f"the files in {min(files.values()).parent} lack {name}. Check its config.json."
+def is_edited_since(source: Source, ours: list[float]) -> bool:
+    """Whether llama.py computes something other than the code that wrote the config."""
+    stock = source.architecture.fingerprints.get(family_of(source.config))
+    return not same_fingerprint(ours, source.config.get("fingerprint", stock))
+
+
+def describe_in_config(source: Source, ours: list[float]) -> None:
+    """Make the config, which the export gets, true of what llama.py computes."""
+    architecture = source.architecture
+    config = source.config
+    family = family_of(config)
+    config |= {key: value for key, value in architecture.settings.items() if value}
+    config.pop("fingerprint", None)
+    config["model_type"] = family
+    if not same_fingerprint(ours, architecture.fingerprints.get(family)):
+        config["model_type"] = EDITED + family
+        config["architectures"] = ["EditedForCausalLM"]
+        config["fingerprint"] = ours
+        say(
+            f"note: llama.py does not compute the stock {family}. The export will have the "
+            f"model_type {config['model_type']}, which generate.py reads and transformers does "
+            f"not. Its fingerprint is {ours}."
         )
-    # For each weight anew, or the whole mapped file ends up in memory.
-    with opened(files[name]) as file:
-        weight = file.get_tensor(name)
-    if not weight.is_floating_point() or (size and weight.shape != size):
-        raise UsageError(
-            f"{name} in {files[name]} is {weight.dtype} {list(weight.shape)}, where config.json "
-            f"calls for floats{f' {list(size)}' if size else ''}. Give an unquantized model, with "
-            "its own config."
-        )
-    return weight.float()
 
 
-def random_weight(name: str, size: torch.Size, layers: int, seed: int) -> torch.Tensor:
-    """Seeded by its name, so that every rank of every layout draws the same numbers."""
-    if len(size) == 1:
-        return torch.ones(size)
-    number = int.from_bytes(hashlib.sha256(f"{seed} {name}".encode()).digest()[:7], "big")
-    # What each layer adds to the residual stream starts smaller, so that their sum does not grow
-    # with the depth.
-    spread = 0.02 / math.sqrt(
-        2 * layers if name.endswith(("o_proj.weight", "down_proj.weight")) else 1
-    )
-    return torch.empty(size).normal_(0, spread, generator=torch.Generator().manual_seed(number))
-
-
-@torch.no_grad()
-def fill_weights(weights: dict[str, Any], source: Source, seed: int) -> None:
-    """One whole weight at a time, of which this rank keeps its slice."""
-    for name, weight in weights.items():
-        if source.pretrained:
-            whole = read_weight(source.files, hub_name(name), weight.shape)
-        else:
-            whole = random_weight(name, weight.shape, source.shape["num_hidden_layers"], seed)
-        if isinstance(weight, DTensor):
-            whole = distribute_tensor(
-                whole, weight.device_mesh, weight.placements, src_data_rank=None
+def fetch_model(source: Source, args: Namespace) -> None:
+    """Call on every rank. Adds the tokenizer and the weights' files, downloaded if need be."""
+    ours = once_per_node(lambda: fingerprint(source.architecture, source.shape), args.timeout)
+    if args.model not in PRESETS:
+        patterns = COMPANIONS if args.from_scratch else COMPANIONS + WEIGHTS
+        directory = once_per_node(lambda: locate(args.model, *patterns), args.timeout)
+        add_tokenizer(source, directory)
+        if not args.from_scratch:
+            edited = is_edited_since(source, ours)
+            source.files = once_per_node(
+                lambda: find_weights(source, directory, edited), args.timeout
             )
-        weight.copy_(whole)
+    describe_in_config(source, ours)
+    if "fingerprint" in source.config:
+        find = partial(unused_weights, source.architecture, source.shape)
+        if unused := once_per_node(find, args.timeout):
+            say(f"note: the loss does not depend on {some_names(unused)}, which will not learn.")
+    require_room_for_export(source, args)
+
+
+def require_room_for_export(source: Source, args: Namespace) -> None:
+    """Now, and not only at the export, when all the training is done."""
+    once_per_node(
+        lambda: dist.get_rank() == 0 and require_room(args.out, source.companions), args.timeout
+    )
+
+
+def read_model(model: str | Path, architecture: Architecture) -> Source:
+    """In one process, to use a model as it is."""
+    name = str(model.absolute()) if isinstance(model, Path) else model
+    locate(name)  # A preset has no weights to read.
+    source = read_config(name, architecture)
+    directory = locate(name, *COMPANIONS, *WEIGHTS)
+    edited = is_edited_since(source, fingerprint(architecture, source.shape))
+    if edited and "fingerprint" in source.config:
+        raise UsageError(
+            f"{model} was trained with an edited llama.py, and this one computes something else. "
+            "Use generate.py beside the llama.py that trained it."
+        )
+    if edited:
+        note(f"llama.py has been edited, and does not compute the stock model that is in {model}.")
+    add_tokenizer(source, directory)
+    source.files = find_weights(source, directory, edited)
+    return source

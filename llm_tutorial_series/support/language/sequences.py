@@ -6,16 +6,14 @@ Memory does not grow with the data.
 import hashlib
 from argparse import Namespace
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from ..runtime import UsageError, once_per_node, say
+from ..runtime import UsageError, say
 from .layouts import Layout
-from .token_files import TokenFile, tokenise
-from .tokenizing import Bytes
 
 IGNORED = -100  # A target that does not count: padding, or a token of a prompt.
 MOST_HELD_OUT_TOKENS = 1_000_000
@@ -54,7 +52,7 @@ def shuffled_place(place: int, length: int, *key: int) -> int:
 class Sequences:
     """The `part` of a file: a range of its tokens, or of its examples in a seeded order."""
 
-    file: TokenFile
+    file: Any  # A StoredTokens.
     part: range
     layout: Layout
     device: torch.device
@@ -73,22 +71,25 @@ class Sequences:
         ]
         return np.array(self.file.spans()[places])
 
-    def shuffled(self, position: int) -> Batch:
-        """The batch that follows `position` sequences. That count is all that a resume needs."""
-        places = [
-            divmod(n, len(self)) for n in range(position, position + self.args.global_batch_size)
-        ]
+    def shuffled_spans(self, positions: range) -> np.ndarray:
+        """Of the sequences at these positions in an endless stream of shuffled passes."""
+        places = [divmod(position, len(self)) for position in positions]
         numbers = [
             shuffled_place(place, len(self), self.args.seed, epoch) for epoch, place in places
         ]
         if self.file.examples:
-            return self.batch(self.examples(numbers))
+            return self.examples(numbers)
         # Each pass over the text is cut at other places. It wraps around, so no tail is dropped.
         shifts = np.array(
             [hash_of(self.args.seed, epoch) % self.args.seq_len for epoch, _ in places]
         )
         starts = self.part.start + np.array(numbers) * self.args.seq_len + shifts
-        return self.batch(starts[:, None] + [0, 1, self.args.seq_len + 1])
+        return starts[:, None] + [0, 1, self.args.seq_len + 1]
+
+    def shuffled(self, position: int) -> Batch:
+        """The batch that follows `position` sequences. That count is all that a resume needs."""
+        positions = range(position, position + self.args.global_batch_size)
+        return self.batch(self.shuffled_spans(positions))
 
     def in_order(self) -> Iterator[Batch]:
         """Every token once."""
@@ -103,36 +104,45 @@ class Sequences:
                 )
 
     def batch(self, spans: np.ndarray) -> Batch:
-        """Every rank's pieces have one shape.
+        batch = make_batch([self] * len(spans), spans)
+        return batch._replace(tokens=max(1, batch.tokens))  # Released lessons divide by it.
 
-        Where rows do not divide evenly, the rest count for nothing.
-        """
-        layout = self.layout
-        length = self.args.seq_len
-        stored = self.file.tokens()
-        shape = (layout.rows(self.args) * self.args.accumulate, length)
-        inputs = np.zeros(shape, np.int64)
-        targets = np.full(shape, IGNORED, np.int64)
-        own = spans[layout.data_parallel_rank() :: layout.data_parallel_size]
-        for row, (start, first, end) in enumerate(own):
-            places = np.arange(start, min(end, start + length + 1))
-            if not self.file.examples:  # Plain text wraps around at its end.
-                places = (places - self.part.start) % len(self.part) + self.part.start
-            run = stored[places]
-            inputs[row, : len(run) - 1] = run[:-1]
-            targets[row, first - start - 1 : len(run) - 1] = run[first - start :]
-        input_pieces = torch.from_numpy(inputs).to(self.device).chunk(self.args.accumulate)
-        target_pieces = torch.from_numpy(targets).to(self.device).chunk(self.args.accumulate)
-        pieces = list(zip(input_pieces, target_pieces, strict=True))
-        tokens = max(1, int(counted_tokens(spans, length).sum()))
-        return Batch(pieces, tokens, layout.data_parallel_size, self.device)
+    def read(self, start: int, end: int) -> np.ndarray:
+        places = np.arange(start, min(end, start + self.args.seq_len + 1))
+        if not self.file.examples:  # Plain text wraps around at its end.
+            places = (places - self.part.start) % len(self.part) + self.part.start
+        return self.file.tokens()[places]
+
+
+def make_batch(sources: list[Sequences], spans: np.ndarray) -> Batch:
+    """Each row of the whole batch is a span of a source. Every rank's pieces have one shape.
+
+    Where rows do not divide evenly, the rest count for nothing.
+    """
+    layout = sources[0].layout
+    device = sources[0].device
+    args = sources[0].args
+    shape = (layout.rows(args) * args.accumulate, args.seq_len)
+    inputs = np.zeros(shape, np.int64)
+    targets = np.full(shape, IGNORED, np.int64)
+    own = range(layout.data_parallel_rank(), len(spans), layout.data_parallel_size)
+    for row, number in enumerate(own):
+        start, first, end = spans[number]
+        run = sources[number].read(start, end)
+        inputs[row, : len(run) - 1] = run[:-1]
+        targets[row, first - start - 1 : len(run) - 1] = run[first - start :]
+    input_pieces = torch.from_numpy(inputs).to(device).chunk(args.accumulate)
+    target_pieces = torch.from_numpy(targets).to(device).chunk(args.accumulate)
+    pieces = list(zip(input_pieces, target_pieces, strict=True))
+    tokens = int(counted_tokens(spans, args.seq_len).sum())
+    return Batch(pieces, tokens, layout.data_parallel_size, device)
 
 
 def counted_tokens(spans: np.ndarray, length: int) -> np.ndarray:
     return (np.minimum(spans[:, 2], spans[:, 0] + length + 1) - spans[:, 1]).clip(min=0)
 
 
-def count_tokens(file: TokenFile, name: object, length: int) -> int:
+def count_tokens(file: Any, name: object, length: int) -> int:
     """Count the tokens that have a loss, and say how many examples are cut."""
     if not file.examples:
         return file.length - 1
@@ -155,55 +165,39 @@ def count_tokens(file: TokenFile, name: object, length: int) -> int:
     return tokens
 
 
-def load_text(
-    tokenizer: Bytes, layout: Layout, device: torch.device, args: Namespace
-) -> tuple[Sequences, Sequences, dict[str, Any]]:
-    """Call on every rank. The training and held-out sequences, and the facts that identify them."""
+def all_of(file: Any, name: object, layout: Layout, device: Any, args: Namespace) -> Sequences:
+    part = range(file.examples or file.length)
+    return Sequences(file, part, layout, device, args, count_tokens(file, name, args.seq_len))
 
-    def read(path: Any) -> Sequences:
-        cache = args.cache_dir or args.out / "tokens"
-        file = once_per_node(lambda: tokenise(path, args.encoding, tokenizer, cache), args.timeout)
-        return Sequences(
-            file,
-            range(file.examples or file.length),
-            layout,
-            device,
-            args,
-            count_tokens(file, path, args.seq_len),
-        )
 
-    train = read(args.data)
-    if args.test_data:
-        test = read(args.test_data)
-    else:
-        most = MOST_HELD_OUT_EXAMPLES if train.file.examples else MOST_HELD_OUT_TOKENS
-        if len(train.part) < (2 if train.file.examples else 20):
-            raise UsageError(
-                f"{args.data} is too short to hold any of it out. Add to it, or give --test_data."
-            )
-        end = len(train.part) - max(1, min(most, len(train.part) // 10))
-        # The first held-out token is predicted from the last training one.
-        test = Sequences(
-            train.file, train.part[end - (not train.file.examples) :], layout, device, args
+def hold_out(train: Sequences, name: object) -> Sequences:
+    """Take a tenth from `train`: the end of a text, or examples in a seeded order."""
+    has_examples = train.file.examples > 0
+    if len(train.part) < (2 if has_examples else 20):
+        raise UsageError(
+            f"{name} is too short to hold any of it out. Add to it, or give --test_data."
         )
+    most = MOST_HELD_OUT_EXAMPLES if has_examples else MOST_HELD_OUT_TOKENS
+    end = len(train.part) - max(1, min(most, len(train.part) // 10))
+    if has_examples:
+        test = replace(train, part=train.part[end:])
+        spans = test.examples(list(range(len(test))))
+        test.tokens = int(counted_tokens(spans, train.args.seq_len).sum())
+    else:  # The first held-out token is predicted from the last training one.
+        test = replace(train, part=train.part[end - 1 :])
         test.tokens = len(test.part) - 1
-        if train.file.examples:
-            test.tokens = int(
-                counted_tokens(test.examples(list(range(len(test)))), args.seq_len).sum()
-            )
-        train.part = train.part[:end]
-        train.tokens -= test.tokens
+    train.part = train.part[:end]
+    train.tokens -= test.tokens
     if not (train.tokens and test.tokens):
         raise UsageError(
             f"no {'held-out' if train.tokens else 'training'} token is left. Raise --seq_len."
         )
-    where = args.test_data or ("a seeded part of it" if train.file.examples else "its end")
+    return test
+
+
+def describe_split(train: Sequences, test: Sequences, name: object, test_name: object) -> None:
+    where = test_name or ("a seeded part of it" if train.file.examples else "its end")
     say(
-        f"{train.tokens:,} tokens of {args.data}, read as {train.file.kind} "
+        f"{train.tokens:,} tokens of {name}, read as {train.file.kind} "
         f"| holding out {test.tokens:,} of {where}"
     )
-    facts = {
-        n: f"{s.tokens} tokens, crc {s.file.checksum}"
-        for n, s in (("data", train), ("held_out", test))
-    }
-    return train, test, facts | {"tokenizer": tokenizer.name}

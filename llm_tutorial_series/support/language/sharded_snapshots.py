@@ -1,6 +1,7 @@
 """Save each rank's own slices, and load them into any other layout."""
 
 import contextlib
+import functools
 import json
 import uuid
 import warnings
@@ -17,10 +18,21 @@ from torch.distributed.tensor import DTensor
 
 from ..reporting import Progress, RunDirectory, elect_writer, require_finite
 from ..reporting.divergence import NONE_GOOD
-from ..runtime import UsageError, gather, map_tensors, one_line_errors, require_same, say
+from ..runtime import (
+    UsageError,
+    gather,
+    map_tensors,
+    on_every_rank,
+    one_line_errors,
+    require_same,
+    say,
+)
 from ..runtime.collectives import gloo_group
 from ..runtime.files import cannot_write
 from ..runtime.settings import changes_since, declared, recorded
+from .architecture import tensors_of
+from .released_tokens import upgrade_facts
+from .room import has_memory_for_a_copy, require_disk_room
 from .snapshot_directories import (
     POSITION,
     AtomicWriter,
@@ -77,18 +89,20 @@ def plain_errors(path: Path, saving: bool) -> Iterator[None]:
 class ShardedSnapshots:
     """Call each method on every rank.
 
-    `facts` identify the data and the model, and go into run.json.
+    `weights` is this rank's model, or a dict of its weights. `facts` identify the data and the
+    model, and go into run.json.
     """
 
     def __init__(
         self,
         out: RunDirectory,
-        weights: dict[str, Any],
+        weights: Any,
         optimizer: torch.optim.Optimizer,
         facts: dict[str, Any],
     ) -> None:
         self.out = out
-        self.weights = weights
+        self.model = weights
+        self.weights = tensors_of(weights)[0]
         self.optimizer = optimizer
         self.timeout = out.args.timeout
         out.settings = recorded(out.args)
@@ -102,8 +116,10 @@ class ShardedSnapshots:
         self.divergence.recovery_advice = self.recovery_advice
         self.under_way: Any = None
         self.copy: Any = None  # Of the state, in main memory.
+        self.has_room_for_copy: bool | None = None
         # One rank sees another's files.
         warnings.filterwarnings("ignore", "Detected an existing checkpoint")
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")  # Said of no_dist.
         # torch 2.9, about its own writer.
         warnings.filterwarnings("ignore", "TypedStorage is deprecated")
 
@@ -115,6 +131,7 @@ class ShardedSnapshots:
         if progress.step == self.saved_step:
             return
         slices = {n: w.to_local() if isinstance(w, DTensor) else w for n, w in self.weights.items()}
+        buffers = {name: buffer.detach() for name, buffer in tensors_of(self.model)[1].items()}
         require_finite([], slices, self.divergence.advice)
         self.out.begin(Progress(history=progress.history))
         position = {
@@ -126,7 +143,8 @@ class ShardedSnapshots:
             **self.out.facts,
         }
         path = self.directory / f"step-{progress.step}"
-        writer = AtomicWriter(path, json.dumps(position).encode(), self.divergence.good_step)
+        keep = getattr(self.out.args, "keep_snapshots", None)
+        writer = AtomicWriter(path, json.dumps(position).encode(), self.divergence.good_step, keep)
         moments = {
             n: self.optimizer.state[w]
             for n, w in self.weights.items()
@@ -135,10 +153,15 @@ class ShardedSnapshots:
         state = {
             "model": {name: weight.detach() for name, weight in self.weights.items()},
             "optimizer": moments,
+            # Each rank updates its own buffers, so they may differ.
+            "buffers": {f"{dist.get_rank()}.{name}": buffer for name, buffer in buffers.items()},
         }
-        if in_background:
+        if in_background and self.has_room_for_copy is None:
+            self.has_room_for_copy = has_memory_for_a_copy(state, self.timeout)
+        if in_background and self.has_room_for_copy:
             # Each save fills the same copy. By default, the writer makes two new ones each time.
-            self.copy = self.copy or map_tensors(lambda tensor: tensor.to("cpu", copy=True), state)
+            if not self.copy or self.copy["optimizer"].keys() != moments.keys():
+                self.copy = map_tensors(lambda tensor: tensor.to("cpu", copy=True), state)
             writer.cache_staged_state_dict = True
             writer.state_dict_cache = self.copy
             self.under_way = dcp.async_save(state, storage_writer=writer, process_group=self.group)
@@ -168,21 +191,22 @@ class ShardedSnapshots:
     def load_newest(self) -> TokenProgress:
         """Fill the weights and the optimizer from the newest whole snapshot.
 
-        Without one, the step is 0.
+        Without one, the step is 0. A --steps that the run has passed chooses that step's snapshot.
         """
-        found = gather(complete_snapshots(self.directory), self.timeout)[0]
+        args = self.out.args
+        found = self.candidates(gather(complete_snapshots(self.directory), self.timeout)[0])
         damaged = []
         for name in (path.name for path in found.values()):
             path = self.directory / name
-            if all(gather(is_whole(path, dist.get_rank(), dist.get_world_size()), self.timeout)):
+            check = functools.partial(is_whole, path, dist.get_rank(), dist.get_world_size())
+            if all(gather(on_every_rank(check, self.timeout), self.timeout)):
                 progress = self.resume(path)
                 break
             damaged.append(path)
         else:
             if damaged:
-                raise UsageError(
-                    f"every snapshot in {self.directory} is damaged. Move it away, {ANOTHER_OUT}"
-                )
+                which = damaged[0] if len(damaged) == 1 else f"every snapshot in {self.directory}"
+                raise UsageError(f"{which} is damaged. Move it away, {ANOTHER_OUT}")
             progress = TokenProgress()
         if self.out.writer:
             remove_leftovers(self.directory)
@@ -193,16 +217,30 @@ class ShardedSnapshots:
                     f"{kept.name}."
                 )
         gather(None, self.timeout)
+        if not getattr(args, "evaluate_only", False):
+            require_disk_room(self.directory, self.weights, progress.step, args)
         return progress
+
+    def candidates(self, found: dict[int, Path]) -> dict[int, Path]:
+        args = self.out.args
+        if args.steps >= max(found, default=0) or "steps" in declared(args, "unset"):
+            return found
+        if args.steps not in found:
+            raise UsageError(
+                f"the run in {self.out.path} is past step {args.steps}, and has no snapshot of it. "
+                f"It keeps those of steps {', '.join(map(str, sorted(found)))}: give one as "
+                "--steps, or a later step to carry on."
+            )
+        return {args.steps: found[args.steps]}
 
     def resume(self, path: Path) -> TokenProgress:
         saved = json.loads((path / POSITION).read_bytes())
+        notes = upgrade_facts(saved, self.out.facts, self.out.args)
         try:
-            notes = self.compare(saved)
+            notes += self.compare(saved)
         except UsageError as error:
             raise UsageError(f"{path} {error}") from error
-        with plain_errors(path, saving=False):
-            self.load(path)
+        self.load(path)
         progress = TokenProgress(**saved["progress"])
         # A snapshot comes before its step's evaluation, whose row is then only in metrics.jsonl.
         if (row := gather(self.row_of(progress.step), self.timeout)[0]) and progress.tokens:
@@ -213,7 +251,8 @@ class ShardedSnapshots:
         say(f"Resuming from {path}: {progress.step} steps and {progress.sequences} sequences done.")
         for note in notes:
             say(f"note: {note}")
-        if progress.step >= self.out.args.steps:
+        args = self.out.args
+        if progress.step >= args.steps and not getattr(args, "evaluate_only", False):
             say("Nothing to train: the job is already finished. Raise --steps to carry on.")
         return progress
 
@@ -266,6 +305,7 @@ class ShardedSnapshots:
             raise UsageError(
                 f"{path} holds the weights of another model. Go back to that model, {ANOTHER_OUT}"
             )
+        buffers = self.buffers_to_load(stored, path)
         moments: dict[str, dict[str, torch.Tensor]] = {}
         for key, entry in stored.items():
             name, _, part = key.removeprefix("optimizer.").rpartition(".")
@@ -278,14 +318,40 @@ class ShardedSnapshots:
         state = {
             "model": {name: weight.detach() for name, weight in self.weights.items()},
             "optimizer": moments,
+            "buffers": buffers,
         }
-        dcp.load(state, storage_reader=reader, process_group=self.group)
+
+        def read_own_slices() -> None:
+            with plain_errors(path, saving=False):
+                dcp.load(state, storage_reader=reader, no_dist=True)
+
+        on_every_rank(read_own_slices, self.timeout)  # So a slow reader times nobody out.
         names = {id(weight): name for name, weight in self.weights.items()}
         order = [
             names[id(weight)] for group in self.optimizer.param_groups for weight in group["params"]
         ]
         numbered = {number: moments[name] for number, name in enumerate(order) if name in moments}
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": numbered})
+
+    def buffers_to_load(self, stored: dict[str, Any], path: Path) -> dict[str, torch.Tensor]:
+        """Each from this rank's own copy, or if it had none, from the first rank that had one."""
+        ranks: dict[str, list[int]] = {}
+        for key in stored:
+            if key.startswith("buffers."):
+                _, rank, name = key.split(".", 2)
+                ranks.setdefault(name, []).append(int(rank))
+        buffers = tensors_of(self.model)[1]
+        everyone = {name for theirs in gather(list(buffers), self.timeout) for name in theirs}
+        if differing := everyone ^ ranks.keys():
+            raise UsageError(
+                f"only one of {path} and this model has the buffer {min(differing)}. Go back to "
+                f"that model, {ANOTHER_OUT}"
+            )
+        chosen = {}
+        for name, buffer in buffers.items():
+            owner = dist.get_rank() if dist.get_rank() in ranks[name] else min(ranks[name])
+            chosen[f"{owner}.{name}"] = buffer
+        return chosen
 
     def row_of(self, step: int) -> dict[str, Any] | None:
         with contextlib.suppress(OSError, ValueError, LookupError):

@@ -1,12 +1,17 @@
 """Write checkpoint directories atomically and with checksums, and remove old ones."""
 
+import contextlib
+import io
 import os
 import re
 import shutil
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.filesystem import FileSystem
 
 from ..runtime.files import checksum
 
@@ -31,8 +36,9 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def add_checksum(path: Path) -> None:
-    (beside := Path(f"{path}.crc")).write_bytes(checksum(path))
+def add_checksum(path: Path, known: bytes | None = None) -> None:
+    beside = Path(f"{path}.crc")
+    beside.write_bytes(known or checksum(path))
     sync(beside)
 
 
@@ -59,10 +65,10 @@ def last_good_snapshot(directory: Path, good_step: int) -> Path | None:
     )
 
 
-def remove_old_snapshots(directory: Path, good_step: int) -> None:
-    """Keep the last two, the last good one, and any that has a file of the user's in it."""
+def remove_old_snapshots(directory: Path, good_step: int, keep: int | None = None) -> None:
+    """Keep the last `keep`, the last good one, and any that has a file of the user's in it."""
     good = last_good_snapshot(directory, good_step)
-    for snapshot in list(complete_snapshots(directory).values())[KEPT:]:
+    for snapshot in list(complete_snapshots(directory).values())[keep or KEPT :]:
         if snapshot != good and all(re.fullmatch(OWN_FILE, name) for name in os.listdir(snapshot)):
             remove(snapshot)
 
@@ -77,24 +83,44 @@ def remove_leftovers(directory: Path) -> None:
         shutil.rmtree(path)
 
 
+class ChecksummedFile(io.BufferedWriter):
+    crc = 0
+
+    def write(self, content: Any) -> int:
+        self.crc = zlib.crc32(content, self.crc)
+        return super().write(content)
+
+
+class ChecksummedFiles(FileSystem):
+    """Computes each shard's checksum as it is written, so that it need not be read back."""
+
+    @contextlib.contextmanager
+    def create_stream(self, path: Any, mode: str) -> Iterator[Any]:
+        if mode == "wb" and Path(path).suffix == ".distcp":
+            with ChecksummedFile(io.FileIO(path, "w")) as file:
+                yield file
+            add_checksum(Path(path), f"{file.crc:08x}\n".encode())
+        else:
+            with super().create_stream(path, mode) as other:
+                yield other
+
+
 class AtomicWriter(dcp.FileSystemWriter):
     """Writes under a temporary name.
 
     `finish` runs on one rank, once every rank's shards are on disk.
     """
 
-    def __init__(self, final: Path, position: bytes, good_step: int = 0) -> None:
+    def __init__(
+        self, final: Path, position: bytes, good_step: int = 0, keep: int | None = None
+    ) -> None:
+        self.keep = keep
         self.good_step = good_step
         self.final = final
         self.position = position
         self.temporary = final.with_name(f".{final.name}.tmp")
         super().__init__(self.temporary)
-
-    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
-        written = super().write_data(plan, planner)
-        for name in {result.storage_data.relative_path for result in written.wait()}:
-            add_checksum(self.temporary / name)
-        return written
+        self.fs = ChecksummedFiles()
 
     def finish(self, metadata: dcp.Metadata, results: Any) -> None:
         super().finish(metadata, results)
@@ -105,4 +131,4 @@ class AtomicWriter(dcp.FileSystemWriter):
         sync(self.temporary)
         self.temporary.rename(self.final)
         sync(self.final.parent)
-        remove_old_snapshots(self.final.parent, self.good_step)
+        remove_old_snapshots(self.final.parent, self.good_step, self.keep)

@@ -14,7 +14,9 @@ from ..reporting.metrics import Board, append_row
 from ..runtime import UsageError, announce, gather, say
 from .layouts import Layout
 from .memory_plan import peak_memory_mb
-from .snapshot_directories import remove_old_snapshots
+from .model_source import Source
+from .snapshot_directories import complete_snapshots, remove_old_snapshots
+from .throughput import flops_per_step, peak_tflops
 
 
 @dataclass
@@ -49,8 +51,18 @@ class TokenLog:
     """Call each method on every rank."""
 
     def __init__(
-        self, out: RunDirectory, progress: TokenProgress, layout: Layout, device: torch.device
+        self,
+        out: RunDirectory,
+        progress: TokenProgress,
+        layout: Layout,
+        device: torch.device,
+        source: Source | None = None,
     ) -> None:
+        self.flops_per_step = flops_per_step(source, out.args) if source else None
+        self.peak_tflops = peak_tflops(device, out.args) if source else None
+        # To export an earlier snapshot changes no record of the later steps.
+        newest = max(complete_snapshots(out.path / "snapshots"), default=0)
+        self.writer = out.writer and newest <= progress.step
         self.out = out
         self.args = out.args
         self.progress = progress
@@ -58,15 +70,24 @@ class TokenLog:
         self.device = device
         # Each step's loss, tokens and seconds, since a line.
         self.recent: list[tuple[float, int, float]] = []
-        self.board = (
-            Board(out.path / "tensorboard") if out.writer and self.args.tensorboard else None
-        )
+        plots = self.writer and self.args.tensorboard
+        self.board = Board(out.path / "tensorboard") if plots else None
         announce(device, self.args.global_batch_size)
         say(f"{layout} | {self.args.seq_len} tokens a sequence | {self.args.precision}")
         self.clock = time.perf_counter()
 
     def peak(self) -> float:
         return round(max(gather(peak_memory_mb(self.device), self.args.timeout)), 1)
+
+    def arithmetic(self, steps: int, seconds: float) -> dict[str, float]:
+        """Each device's TFLOP/s, and what share of its peak that is: model FLOPs utilisation."""
+        if self.flops_per_step is None:
+            return {}
+        tflops = self.flops_per_step * steps / seconds / self.layout.world_size / 1e12
+        values = {"tflops_per_s": float(f"{tflops:.4g}")}
+        if self.peak_tflops:
+            values["mfu"] = float(f"{tflops / self.peak_tflops:.4g}")
+        return values
 
     def step(self, loss_sum: float, tokens: int, rate: float, norm: float) -> None:
         """Also stops the job at a loss or a gradient that is not finite."""
@@ -83,13 +104,19 @@ class TokenLog:
         if step % self.args.log_every == 0:
             losses, counts, seconds = map(sum, zip(*self.recent, strict=True))
             values |= {"tokens_per_s": counts / seconds, "peak_memory_mb": self.peak()}
+            values |= self.arithmetic(len(self.recent), seconds)
+            arithmetic = ""
+            if "tflops_per_s" in values:
+                arithmetic += f" | {values['tflops_per_s']:.3g} TFLOP/s"
+            if "mfu" in values:
+                arithmetic += f" | MFU {values['mfu']:.1%}"
             left = timedelta(
                 seconds=round(min((self.args.steps - step) * seconds / len(self.recent), 1e9))
             )
             say(
                 f"  step {step} of {self.args.steps} | loss {losses / counts:.4f} | lr {rate:.3g} "
                 f"| grad norm {norm:.3g} | {counts / seconds:,.0f} tokens/s | peak "
-                f"{values['peak_memory_mb']:,.0f} MB | {left} left"
+                f"{values['peak_memory_mb']:,.0f} MB{arithmetic} | {left} left"
             )
             self.recent.clear()
         if self.board:
@@ -111,7 +138,9 @@ class TokenLog:
         row |= dict(
             tokens_per_s=round(progress.tokens / progress.seconds, 1), peak_memory_mb=self.peak()
         )
-        if self.out.writer:
+        last_evaluated = progress.history[-1]["step"] if progress.history else 0
+        row |= self.arithmetic(progress.step - last_evaluated, progress.seconds)
+        if self.writer:
             self.out.begin(Progress(history=progress.history))
             append_row(self.out.path / "metrics.jsonl", row)
         if self.board:
@@ -124,9 +153,18 @@ class TokenLog:
         )
         divergence.follow(progress.history)
         divergence.warn()
-        if self.out.writer and progress.step >= self.args.steps:  # No later save will do it.
-            remove_old_snapshots(self.out.path / "snapshots", divergence.good_step)
+        if self.writer and progress.step >= self.args.steps:  # No later save will do it.
+            keep = getattr(self.args, "keep_snapshots", None)
+            remove_old_snapshots(self.out.path / "snapshots", divergence.good_step, keep)
         self.clock = time.perf_counter()
+
+    def score(self, loss_sum: float, tokens: int) -> None:
+        """An evaluation outside of training, which is printed and not recorded."""
+        loss = loss_sum / tokens
+        say(
+            f"step {self.progress.step} | test loss {loss:.4f} | {loss / math.log(2):.3f} bits a "
+            f"token | {tokens:,} tokens"
+        )
 
     def finish(self) -> None:
         say(f"The largest rank's memory peaked at {self.peak():,.0f} MB.")

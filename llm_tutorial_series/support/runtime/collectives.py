@@ -56,9 +56,17 @@ def once_per_node(work: Callable[[], T], timeout: float) -> T:
 
     The work may outlast `timeout`. The ranks keep exchanging messages, so a frozen one is noticed.
     """
-    first = dist.get_rank() - int(os.environ["LOCAL_RANK"])
+    return result_of_rank(dist.get_rank() - int(os.environ["LOCAL_RANK"]), work, timeout)
+
+
+def on_every_rank(work: Callable[[], T], timeout: float) -> T:
+    """As `once_per_node`, but each rank runs `work`, and waits until the slowest has finished."""
+    return result_of_rank(dist.get_rank(), work, timeout)
+
+
+def result_of_rank(worker: int, work: Callable[[], T], timeout: float) -> T:
     pool = ThreadPoolExecutor(1)
-    future = pool.submit(work if dist.get_rank() == first else lambda: None)
+    future = pool.submit(work if dist.get_rank() == worker else lambda: None)
     pool.shutdown(wait=False)
     all_done = False
     while not all_done:
@@ -69,7 +77,7 @@ def once_per_node(work: Callable[[], T], timeout: float) -> T:
         outcomes = gather((None, str(future.exception())), timeout)
     else:
         outcomes = gather((future.result(), None), timeout)
-    result, own_problem = outcomes[first]
+    result, own_problem = outcomes[worker]
     for rank, (_, problem) in enumerate(outcomes):
         if problem and problem == own_problem:
             raise UsageError(problem)

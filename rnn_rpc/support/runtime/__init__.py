@@ -16,7 +16,7 @@ from .cli import (
     up_to,
     whole,
 )
-from .collectives import gather, once_per_node, require_same
+from .collectives import gather, on_every_rank, once_per_node, require_same
 from .devices import (
     CPU,
     accelerator,

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -13,16 +13,30 @@ from .errors import UsageError
 
 @functools.cache
 def usable_memory() -> float:
-    """The machine's bytes, or fewer if this process or its container has a cap."""
+    """The machine's bytes, or fewer if this process or its cgroup has a cap."""
     caps = [float("inf")]
     with contextlib.suppress(ImportError):  # Windows has none of these.
         import resource
 
         caps += [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
         caps += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
-    with contextlib.suppress(OSError, ValueError):
-        caps.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    for path in cgroup_limit_files():
+        with contextlib.suppress(OSError, ValueError):
+            caps.append(int(path.read_text()))
     return min(cap for cap in caps if cap > 0)
+
+
+def cgroup_limit_files(root: Path = Path("/")) -> Iterator[Path]:
+    """Of this process's cgroup, where Slurm sets a job's cap, and of all those above it."""
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            own = Path(name.lstrip("/"))
+            for group in (own, *own.parents):
+                if not controllers:  # Version 2.
+                    yield root / "sys/fs/cgroup" / group / "memory.max"
+                elif "memory" in controllers.split(","):
+                    yield root / "sys/fs/cgroup/memory" / group / "memory.limit_in_bytes"
 
 
 def require_memory(needed: float, what: str, fix: str) -> None:

@@ -1,23 +1,40 @@
-"""Tokenise a file once, a piece at a time, into a cache that is named after its content."""
+"""How an earlier release tokenised, for its programs and its snapshots. Skip it when reading."""
 
+import functools
 import hashlib
 import itertools
 import json
 import zlib
+from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
-from ..runtime import TextFile, UsageError, say, with_progress, write_atomically
+from ..runtime import TextFile, UsageError, once_per_node, say, with_progress, write_atomically
 from ..runtime.files import checksum, lock, replacing
-from .tokenizing import Bytes
+from .layouts import Layout
+from .llama_config import PRESETS, read_json
+from .model_source import COMPANIONS, locate
+from .sequences import Sequences, all_of, describe_split, hold_out
+from .stored_tokens import append_checksum, checksum_of, lengths_of
+from .tokenizer_settings import optional_json
+from .tokenizing import Bytes, Pretrained
 
 PIECE = 1 << 16
 RECORDS_AT_ONCE = 64
 KINDS = {"documents": ("text",), "examples": ("prompt", "completion")}
 FIX = 'Give each line an object with "text", or each one with "prompt" and "completion".'
+
+
+class ReleasedTokenizer(Pretrained):
+    def configure(self, directory: Path) -> dict[str, Any]:
+        return optional_json(directory / "tokenizer_config.json")
+
+    def encode_prompts(self, texts: list[str]) -> list[list[int]]:
+        return [tokens or [self.end] for tokens in self.encode(texts, as_start=True)]
 
 
 class Corpus(TextFile):
@@ -190,3 +207,75 @@ def cached(path: Path) -> TokenFile | None:
     except FileNotFoundError:
         return None
     return TokenFile(path, *json.loads(path.with_suffix(".json").read_bytes()))
+
+
+def split_text(
+    tokenizer: Bytes, layout: Layout, device: torch.device, args: Namespace
+) -> tuple[Sequences, Sequences]:
+    def read(path: Path) -> Sequences:
+        cache = args.cache_dir or args.out / "tokens"
+        file = once_per_node(lambda: tokenise(path, args.encoding, tokenizer, cache), args.timeout)
+        return all_of(file, path, layout, device, args)
+
+    train = read(args.data)
+    return train, read(args.test_data) if args.test_data else hold_out(train, args.data)
+
+
+def released_fact(text: Sequences) -> str:
+    return f"{text.tokens} tokens, crc {text.file.checksum}"
+
+
+def load_text(
+    tokenizer: Bytes, layout: Layout, device: torch.device, args: Namespace
+) -> tuple[Sequences, Sequences, dict[str, Any]]:
+    train, test = split_text(tokenizer, layout, device, args)
+    describe_split(train, test, args.data, args.test_data)
+    facts = {"data": released_fact(train), "held_out": released_fact(test)}
+    return train, test, facts | {"tokenizer": tokenizer.name}
+
+
+def todays_fact(text: Sequences) -> str:
+    """What today's lessons would record, if they had made these tokens."""
+
+    def checksum_in_pieces(array: np.ndarray, digits: Any) -> int:
+        total = 0
+        for start in range(0, len(array), 1 << 20):
+            piece = digits(array[start : start + (1 << 20)])
+            total = append_checksum(total, checksum_of(piece), piece.size)
+        return total
+
+    total = checksum_in_pieces(text.file.tokens(), np.asarray)
+    if text.file.examples:
+        total ^= checksum_in_pieces(text.file.spans(), lengths_of)
+    return f"{text.tokens} tokens, checksum {total:016x}"
+
+
+def upgrade_facts(saved: dict[str, Any], now: dict[str, Any], args: Namespace) -> list[str]:
+    """Call on every rank. If a released snapshot is of today's text, give it today's facts.
+
+    It recorded only its tokens, so the text is tokenised in the old way to find out. Returns notes.
+    """
+    is_released = ", crc " in saved.get("data", "") and ", crc " not in now.get("data", "")
+    if not is_released:
+        return []
+    tokenizer = Bytes()
+    if args.model not in PRESETS and now["tokenizer"] != tokenizer.name:
+        directory = once_per_node(lambda: locate(args.model, *COMPANIONS), args.timeout)
+        tokenizer = ReleasedTokenizer(directory, read_json(directory / "config.json"))
+    if saved["tokenizer"] == tokenizer.name:
+        saved["tokenizer"] = now["tokenizer"]
+    say("This snapshot is from an earlier version. Checking its data as that version read it.")
+    try:
+        if list in (type(args.data), type(args.test_data)):
+            return []
+        train, test = split_text(tokenizer, Layout(1), torch.device("cpu"), args)
+    except UsageError:  # That version could not have read this data.
+        return []
+    notes = []
+    for name, text in (("data", train), ("held_out", test)):
+        if saved[name] == released_fact(text):
+            saved[name] = now[name]
+            if once_per_node(functools.partial(todays_fact, text), args.timeout) != now[name]:
+                which = "training" if name == "data" else "held-out"
+                notes.append(f"the {which} text is the same, but this version corrects its tokens.")
+    return notes
