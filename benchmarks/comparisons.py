@@ -10,7 +10,9 @@ from checking import checks_and_launches
 from inputs import Inputs
 from job import EPOCHS, Run
 from rounds import Findings, in_turns, one_by_one
-from slow_link import over_a_slow_link
+from slow_link import over_a_slow_link, tokens_over_a_slow_link
+
+import corpus
 
 BATCH = 64
 LESSON_3 = "multigpu_torchrun.py"
@@ -307,6 +309,22 @@ class Plan:
         }
         return Comparison("Llama, `fsdp.py`", runs, ratios=True)
 
+    def replicas(self) -> Comparison:
+        words = ["--model", self.inputs.llama(), "--from_scratch", "--data", self.inputs.text()]
+        words += ["--test_data", self.inputs.text(0.002), "--steps", 4, "--eval_every", 2]
+        words += ["--global_batch_size", 8, "--seq_len", 256, "--replicas", 2, "--accumulate", 4]
+        folders = {"today": "llm_tutorial_series", "released": str(self.inputs.second_release())}
+        runs = {name: Run(folder, "fsdp.py", 1, words) for name, folder in folders.items()}
+        return Comparison("Replicas on a slow link", runs, measure=tokens_over_a_slow_link)
+
+    def tokenising(self) -> Comparison:
+        return Comparison(
+            "Tokenising",
+            {},
+            most_rounds=3,
+            measure=lambda _, rounds: corpus.tokenising(self.inputs, rounds),
+        )
+
     def save_pause(self) -> Comparison:
         words = ["--model", "100m", "--steps", 24, "--eval_every", 24, "--save_every_steps", 4]
         words += [
@@ -366,6 +384,8 @@ COMPARISONS: dict[str, Callable[[Plan], Comparison]] = {
     "tenfold": Plan.tenfold,
     "memory": Plan.memory,
     "llama": Plan.llama,
+    "replicas": Plan.replicas,
+    "tokenising": Plan.tokenising,
     "save_pause": Plan.save_pause,
     "checker": Plan.checker,
     "finetune": lambda plan: plan.finetune("SmolLM2, `finetune.py`", finetuning.speed, 2),

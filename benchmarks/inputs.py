@@ -50,6 +50,12 @@ class Inputs:
             archive.extractall(self.directory / "release-1", filter="data")
         return self.directory / "release-1/ddp_tutorial_series"
 
+    def second_release(self) -> Path:
+        """The language-model series as it was at commit 5fe78f0."""
+        with tarfile.open(ROOT / "tests/fixtures/release-2.tar.gz") as archive:
+            archive.extractall(self.directory / "release-2", filter="data")
+        return self.directory / "release-2/llm_tutorial_series"
+
     def read(self, name: str) -> bytes:
         try:
             return gzip.decompress((self.source / name).read_bytes())

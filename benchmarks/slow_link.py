@@ -32,6 +32,17 @@ def epochs_of(run: Run, hosts: list[Host], out: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
 
 
+def tokens_over_a_slow_link(runs: dict[str, Run], _rounds: int) -> Findings:
+    """Each run's speed after its first evaluation."""
+    with tempfile.TemporaryDirectory() as directory, two_hosts(Path(directory)) as hosts:
+        for host in hosts:
+            host.limit("100mbit")
+        last = {
+            name: epochs_of(run, hosts, Path(directory, name))[-1] for name, run in runs.items()
+        }
+    return {name: [{"tokens_per_s": row["tokens_per_s"]}] for name, row in last.items()}
+
+
 def over_a_slow_link(runs: dict[str, Run], _rounds: int) -> Findings:
     """Each epoch's accuracy, and the seconds of training up to its end."""
     found: Findings = {}

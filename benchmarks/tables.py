@@ -127,6 +127,46 @@ def slow_link(runs: Runs) -> str:
     return table("Model | DDP | `local_sgd.py --sync_every 20` | Times sooner", rows)
 
 
+def replicas(runs: Runs) -> str:
+    today = runs["today"][0]["tokens_per_s"]
+    released = runs["released"][0]["tokens_per_s"]
+    return (
+        f"`fsdp.py --replicas 2 --accumulate 4` trains {today:,.0f} tokens a second on that link. "
+        f"The earlier release, which all-reduces in every pass, trains {released:,.0f}: today's is "
+        f"{today / released:.1f} times as fast."
+    )
+
+
+def tokenising(runs: Runs) -> str:
+    rounds = runs["fsdp.py"]
+
+    def work(name: str, start_up: str) -> list[float]:
+        return [found[f"{name}_s"] - found[f"{start_up}_cached_s"] for found in rounds]
+
+    def over(numerators: list[float], denominators: list[float]) -> str:
+        return spread([a / b for a, b in zip(numerators, denominators, strict=True)])
+
+    def each(name: str) -> list[float]:
+        return [found[name] for found in rounds]
+
+    one = work("one", "one")
+    two = work("two", "two")
+    growth = [found["large_start_ms"] - found["small_start_ms"] for found in rounds]
+    rows = [
+        ["One thread, s", spread(one, 1)],
+        ["Two ranks, as a multiple of one thread's speed", over(one, two)],
+        ["The same, with start-up included", over(each("one_s"), each("two_s"))],
+        [
+            "After a kill at 70%: share of the tokens still to make",
+            spread(each("after_kill_share")),
+        ],
+        ["The same, as a share of the time", over(work("after_kill", "two"), two)],
+        ["A cached start's growth from 15 to 150 MB, ms", spread(growth, 1)],
+        ["One read of the 150 MB, from the page cache, ms", spread(each("large_read_ms"), 1)],
+    ]
+    return table("Figure | Median (range)", rows)
+
+
 def checker(runs: Runs) -> str:
     rows = []
     for name, rounds in runs.items():
@@ -177,7 +217,7 @@ def tables(results: dict[str, Any]) -> dict[str, str]:
         "ratios": ratio_table(results),
     }
     writers = [sparse_hook, snapshots, options, to_90, tenfold, memory, save_pause, slow_link]
-    for write in [*writers, checker, finetune_memory]:
+    for write in [*writers, replicas, tokenising, checker, finetune_memory]:
         if comparison := results["comparisons"].get(write.__name__):
             sections[write.__name__] = write(comparison["runs"])
     return sections

@@ -23,3 +23,15 @@ def test_ignored_snapshots_fail_it_and_one_device_is_enough(launch, tmp_path):
         and "1 passed, 1 failed, 1 skipped" in report
     )
     assert "| resume | FAILED | the run on cpu ignored the snapshot |" in report
+
+
+@pytest.mark.exhaustive
+def test_the_llama_row_on_a_small_model(launch, tmp_path):
+    (tmp_path / "row.py").write_text(f"""
+import sys
+sys.path.insert(0, {str(ROOT)!r})
+from tools.gpu_check.main import Machine, llama_speed
+print(llama_speed(Machine(), "tiny", length=32, steps=2))
+""")
+    job = launch.python("row.py", simulated={"devices": 2}, forked={}, cold=True).succeeds()
+    assert job.stdout.count("tokens/s") == job.stdout.count("TFLOP/s") == 2

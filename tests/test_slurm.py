@@ -4,9 +4,12 @@ import shutil
 
 import pytest
 
-from harness.jobs import LESSON_4, SERIES, until
+from harness.jobs import FSDP, LESSON_4, LLM, SERIES, until
+from harness.llamas import assert_same_model, edited_series
 from harness.results import assert_same_run, metrics
 from harness.slurm import one_node_cluster
+from harness.tokens import stored
+from llm_tutorial_series.support.runtime.files import lock
 
 
 def test_a_warned_job_saves_is_requeued_and_finishes(small, launch, tmp_path):
@@ -23,7 +26,7 @@ def test_a_warned_job_saves_is_requeued_and_finishes(small, launch, tmp_path):
             lambda: f"training: {launch.jobs}",
         )
 
-        cluster.ask("scancel", "--batch", "--signal=USR1", job)  # What --signal=B:USR1@120 sends.
+        cluster.ask("scancel", "--batch", "--signal=USR1", job)  # What --signal=B:USR1@600 sends.
         until(lambda: cluster.state(job) == "PENDING", log.read_text, 90)
         assert "Stopped by SIGTERM and saved at step" in log.read_text()
         # Cut Slurm's two-minute delay short. Not to nothing: it takes a launch in the same second
@@ -34,6 +37,50 @@ def test_a_warned_job_saves_is_requeued_and_finishes(small, launch, tmp_path):
     assert log.read_text().count("Resuming from") == 1
     launch.torchrun(2, LESSON_4, *words, "--out", "unbroken").succeeds()
     assert_same_run(folder / words[-1], tmp_path / "unbroken")
+
+
+@pytest.mark.exhaustive
+def test_a_llama_job_with_a_slow_save_is_requeued(llama_job, launch, tmp_path):
+    slow_save = (
+        FSDP.name,
+        "            snapshots.save(progress)\n",
+        "            __import__('time').sleep(35)\n            snapshots.save(progress)\n",
+    )
+    folder = edited_series(tmp_path / "copy", slow_save)
+    words = [*llama_job(), "--steps", 300, "--eval_every", 100, "--save_every_steps", 1000]
+    with one_node_cluster(launch) as cluster:
+        script = ["sbatch", "--parsable", "--nodes=1", "slurm/sbatch_run.sh"]
+        job = cluster.start(*script, *words, "--out=out", cwd=folder).succeeds().stdout.strip()
+        log = folder / f"slurm-{job}.out"
+        until(lambda: log.exists() and "  step 10 " in log.read_text(), lambda: f"{launch.jobs}")
+        cluster.ask("scancel", "--batch", "--signal=USR1", job)
+        until(lambda: cluster.state(job) == "PENDING", log.read_text, 120)
+        cluster.ask("scontrol", "update", f"JobId={job}", "StartTime=now+5")
+        until(lambda: cluster.state(job) in ("COMPLETED", "FAILED"), log.read_text)
+    assert "Stopped by SIGTERM and saved" in log.read_text() and "Resuming" in log.read_text()
+    launch.torchrun(2, FSDP, *words, "--out", "unbroken").succeeds()
+    assert_same_model(folder / "out", tmp_path / "unbroken", 0)
+
+
+@pytest.mark.parametrize("is_progress", [False, True], ids=["nothing new", "new tokens"])
+@pytest.mark.ci_cases("nothing new")
+def test_only_progress_leads_to_a_requeue(is_progress, launch, tmp_path):
+    """Each job waits for a part that another has locked. Only one has other parts to make."""
+    folder = shutil.copytree(LLM, tmp_path / "copy", ignore=shutil.ignore_patterns("runs"))
+    cache = tmp_path / "the cache"
+    stored([LLM / "sample_data/sentences.txt"], cache)
+    (part,) = cache.glob("*.tokens")
+    part.with_suffix(".json").unlink()
+    words = ["--cache_dir", cache, *["--test_data", "README.md"] * is_progress]
+    with lock(part.with_suffix(".lock"), wait=False), one_node_cluster(launch) as cluster:
+        script = ["sbatch", "--parsable", "--nodes=1", "slurm/sbatch_run.sh"]
+        job = cluster.start(*script, *words, cwd=folder).succeeds().stdout.strip()
+        log = folder / f"slurm-{job}.out"
+        until(lambda: log.exists() and "Waiting for" in log.read_text(), lambda: f"{launch.jobs}")
+        cluster.ask("scancel", "--batch", "--signal=USR1", job)
+        until(lambda: cluster.state(job) in ("PENDING", "FAILED"), log.read_text, 90)
+        assert (cluster.state(job) == "PENDING") == is_progress
+    assert ("saved nothing new" in log.read_text()) != is_progress
 
 
 @pytest.mark.exhaustive
@@ -57,7 +104,8 @@ SLURMD_NODENAME=b nsenter --net=/run/netns/{second.name} "$@" &
     for name, script in stand_ins.items():
         (tmp_path / "bin" / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / "bin" / name).chmod(0o755)
-    slurm = dict(JOB_ID=1, JOB_NUM_NODES=2, JOB_NODELIST="a,b", NTASKS_PER_NODE=2, CPUS_PER_TASK=3)
+    slurm = dict(JOB_ID=1, JOB_NUM_NODES=2, JOB_NODELIST="a,b", NTASKS_PER_NODE=2)
+    slurm["JOB_CPUS_PER_NODE"] = "12,6(x1)"
     env = {f"SLURM_{name}": value for name, value in slurm.items()}
     env |= {
         "SLURMD_NODENAME": "a",

@@ -74,7 +74,12 @@ def llm_slurm_script() -> str:
     text = text.replace(
         "100 1 --data /path/to/images", "--model 1b --data /shared/text.jsonl --out /shared/run"
     )
-    return text.replace(": give it one, and one more for each of its --workers.", ".")
+    timeout = "export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-540}\n"
+    allocator = (
+        "# A large model otherwise loses GPU memory to fragmentation.\n"
+        "export PYTORCH_CUDA_ALLOC_CONF=${PYTORCH_CUDA_ALLOC_CONF:-expandable_segments:True}\n"
+    )
+    return text.replace(timeout, timeout + allocator)
 
 
 def main() -> None:

@@ -14,23 +14,25 @@ from typing import Any
 import fsdp as lesson
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import recipe
 from llama import Config, Llama
-from support.language import fill_weights, load_text, open_model
-from support.runtime import process
+from support.language import fetch_model, initialise, load_text, open_config
+from support.runtime import local_device, process, torchrun_layout
 
 
-def build(source: Any, args: Namespace) -> tuple[torch.nn.Module, Any]:
+def build(source: Any, device: torch.device, args: Namespace) -> tuple[torch.nn.Module, Any]:
     """The model, and its mean loss for a batch."""
-    model: Any = Llama(Config(**source.shape))
-    fill_weights(dict(model.named_parameters()), source, args.seed)
+    with torch.device("meta"):
+        model: Any = Llama(Config(**source.shape))
+    initialise(model.to_empty(device=device), source, args.seed)
     if args.loop == "ddp":
         model = torch.nn.parallel.DistributedDataParallel(model)
     elif args.loop == "bare":
+        precision = MixedPrecisionPolicy(recipe.DTYPES[args.precision], torch.float32)
         for module in [*model.layers.values(), model]:
-            fully_shard(module)
+            fully_shard(module, mp_policy=precision)
     else:
         import transformers
 
@@ -44,15 +46,18 @@ def build(source: Any, args: Namespace) -> tuple[torch.nn.Module, Any]:
 
 
 def main(args: Namespace) -> None:
-    device = torch.device("cpu")
+    device = local_device(args.device, *torchrun_layout())
+    if device.type != "cpu":
+        torch.accelerator.set_device_index(device.index)
     process.set_backend_environment()
     if args.cpu_settings:
         process.tune_process_for_cpu(device)
-    dist.init_process_group("gloo")
-    source = open_model(args)
+    dist.init_process_group(dist.get_default_backend_for_device(device))
+    source = open_config(args, recipe.ARCHITECTURE)
+    fetch_model(source, args)
     layout = lesson.layout_from_flags(dist.get_world_size(), args)
     train, test, _ = load_text(source.tokenizer, layout, device, args)
-    model, loss_of = build(source, args)
+    model, loss_of = build(source, device, args)
     optimizer = recipe.build_optimizer(list(model.parameters()), args)
     start = time.perf_counter()
     for step in range(1, args.steps + 1):
@@ -62,6 +67,8 @@ def main(args: Namespace) -> None:
         optimizer.step()
         optimizer.zero_grad()
         if step % args.eval_every == 0:
+            if device.type != "cpu":
+                torch.accelerator.synchronize()
             speed = (
                 args.eval_every
                 * args.global_batch_size

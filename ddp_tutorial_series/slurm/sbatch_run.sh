@@ -2,16 +2,18 @@
 # Submit from the folder that holds multinode.py. Arguments go to the script:
 #   sbatch slurm/sbatch_run.sh 100 1 --data /path/to/images
 #
-# EDIT the next five lines for your cluster, and add --partition or --account. With GPUs, add --gpus-per-node,
-# and ask for as many tasks. The CPUs are for each rank: give it one, and one more for each of its --workers.
+# EDIT the next six lines for your cluster, and add --partition or --account. With GPUs, add --gpus-per-node,
+# and ask for as many tasks. The job takes all the cores and memory of its nodes. To share a node, replace the
+# last two with --cpus-per-task and --mem.
 #SBATCH --job-name=multinode
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=2
-#SBATCH --cpus-per-task=1
-#SBATCH --time=01:00:00
+#SBATCH --time=04:00:00
+#SBATCH --exclusive
+#SBATCH --mem=0
 #
-# A warning 120 s before the time limit, and one log over all requeues.
-#SBATCH --signal=B:USR1@120
+# A warning ten minutes before the time limit, and one log over all requeues.
+#SBATCH --signal=B:USR1@600
 #SBATCH --requeue
 #SBATCH --open-mode=append
 set -euo pipefail
@@ -20,8 +22,11 @@ python=${PYTHON:-python3}      # EDIT: a Python that has torch, or activate one 
 script=${SCRIPT:-multinode.py} # EDIT: the script to run.
 processes=${PROCESSES:-${SLURM_GPUS_ON_NODE:-${SLURM_NTASKS_PER_NODE:-2}}}
 
-# One launcher a node gets the CPUs of all that node's tasks.
-cores=$((${SLURM_NTASKS_PER_NODE:-1} * ${SLURM_CPUS_PER_TASK:-1}))
+# After the warning, torchrun would give its workers only 30 s to save.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-540}
+
+# One launcher a node gets as many CPUs as the job has on its smallest node. Slurm lists them as in 64(x2),32.
+cores=$(tr , '\n' <<<"$SLURM_JOB_CPUS_PER_NODE" | sed 's/(.*//' | sort -n | sed -n 1p)
 ((cores >= processes)) || echo "note: $processes ranks share $cores CPUs. Use --ntasks-per-node=$processes."
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$((cores > processes ? cores / processes : 1))}
 
@@ -43,6 +48,26 @@ start_launcher() {
   exec "$python" -m torch.distributed.run --local-addr "$(address_of "$SLURMD_NODENAME")" \
     --rdzv-conf "is_host=$([[ $SLURMD_NODENAME == "$host" ]] && echo 1 || echo 0)" "$@"
 }
+
+# Lists the snapshots and the cached tokens that are under the script's --out and --cache_dir.
+saved_work() {
+  local out cache='' previous='' word
+  out=runs/$(basename "$script" .py)
+  for word in "$@"; do
+    case "$previous $word" in
+    '--out '*) out=$word ;;
+    --cache[_-]dir' '*) cache=$word ;;
+    *' --out='*) out=${word#*=} ;;
+    *' --cache'[_-]dir=*) cache=${word#*=} ;;
+    esac
+    previous=$word
+  done
+  for word in "$out" "${cache:-$out}"; do
+    (cd -- "${word/#\~/$HOME}" 2>/dev/null &&
+      find . -maxdepth 2 \( -name snapshot.pt -o -name 'step-*' -o -name '*.tokens' \) -printf '%p %T@\n') || true
+  done | sort
+}
+work_before=$(saved_work "$@")
 
 # This script runs on the first node, which hosts the rendezvous on a port that is free now.
 port=$("$python" -c 'import socket; s = socket.socket(); s.bind(("", 0)); print(s.getsockname()[1])')
@@ -66,6 +91,10 @@ while true; do
 done
 
 if $warned && ((status != 0)); then
+  if [[ $(saved_work "$@") == "$work_before" ]]; then
+    echo "error: the job saved nothing new in its time, so it is not requeued. Raise --time, and submit it again." >&2
+    exit "$status"
+  fi
   echo "Stopped by the warning signal. Requeueing job $SLURM_JOB_ID, to resume from its snapshot."
   scontrol requeue "$SLURM_JOB_ID"
 fi

@@ -27,6 +27,8 @@ if not found["problem"]:
     version = ".".join(map(str, torch.cuda.nccl.version())) if backend == "nccl" else ""
     found["kind"], found["backend"] = kind, backend
     found["names"] = [module.get_device_name(i) for i in range(torch.accelerator.device_count())]
+    cards = map(module.get_device_properties, range(len(found["names"])))
+    found["least_memory"] = min(getattr(card, "total_memory", 0) for card in cards)
     found["software"] = (
         f"torch {torch.__version__}, {f'{backend} {version}'.strip()}, "
         f"Python {platform.python_version()}, "
@@ -137,6 +139,7 @@ class Machine:
             found[k] for k in ("kind", "backend", "names", "software")
         )
         self.devices = len(self.names)
+        self.least_memory = found["least_memory"]
         self.directory = Path.cwd()
         self.jobs: list[Job] = []
 

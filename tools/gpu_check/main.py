@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from tools.run_examples import EXAMPLES, new_directory, refuse
 
+from .llama_speed import llama_speed
 from .machine import Failed, Machine, NotRun
 from .promises import CHECKS
 from .scripts import run_example, speed
@@ -20,7 +21,12 @@ SCRIPTS = {
     # The first uses no device. The second needs more packages than this check may assume.
     if example.folder not in ("script_checker", "llm_finetune")
 }
-ALL: dict[str, Callable[[Machine], str]] = {**SCRIPTS, "speed": speed, **CHECKS}
+ALL: dict[str, Callable[[Machine], str]] = {
+    **SCRIPTS,
+    "speed": speed,
+    "llama_speed": llama_speed,
+    **CHECKS,
+}
 
 
 def attempt(name: str, machine: Machine) -> tuple[str, str]:
