@@ -97,13 +97,19 @@ class Stage:
         else:
             self.scale = scale
             run = self.schedule.step
+        buffers = dict(self.model.named_buffers())
         # Later stages get their inputs from the stage before.
         first_inputs = [inputs] if self.first else []
-        if not self.last:
+        if self.last:
+            # The model takes `targets` and computes its own loss. The schedule insists on `target`.
+            losses = run(*first_inputs, targets=targets, target=targets)
+        else:
             run(*first_inputs)
-            return torch.zeros(1, device=inputs.device)
-        # The model takes `targets`, and computes its own loss. The schedule insists on `target`.
-        losses = run(*first_inputs, targets=targets, target=targets)
+            losses = torch.zeros(1, device=inputs.device)
+        # A stage learns its shapes by a pass over garbage, and undoes only changes made in place.
+        for name, buffer in self.model.named_buffers():
+            if buffer is not buffers.get(name):
+                raise UsageError(f"the model replaces its buffer {name}. Update it with copy_().")
         return losses.sum(0, keepdim=True)
 
     def add_tied_gradients(self) -> None:

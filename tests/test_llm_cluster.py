@@ -60,10 +60,10 @@ def test_kept_snapshots_can_be_exported_and_evaluated(llama_job, launch, tmp_pat
 
 
 def test_a_disk_without_room_is_refused_before_training(llama_job, launch):
-    code = "import shutil; shutil.disk_usage = lambda path: (10**9, 10**9, 500_000)"
+    code = "import shutil; shutil.disk_usage = lambda path: (10**9, 10**9, 700_000)"
     words = [*llama_job(), "--log_every", 1]
     job = launch.python(ALONE, *words, "--save_every_steps", 2, patch={"code": code})
-    assert "  step 1" not in job.refuses("GB more", "0.0005 GB are free").stdout
+    assert "  step 1" not in job.refuses("GB more", "0.0007 GB are free").stdout
     launch.python(ALONE, *words, patch={"code": code}).succeeds()
 
 

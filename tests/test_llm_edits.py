@@ -22,8 +22,8 @@ IN_MODEL = "self.lm_head = None if"
 GELU = ("llama.py", "F.silu(", "F.gelu(")
 SMOOTHING = ("loss.py", 'reduction="sum")', 'reduction="sum", label_smoothing=0.2)')
 NEW_TENSORS = [
-    ("llama.py", "intermediate_size, width, std", "intermediate_size, width, bias=True, std"),
     after("self.down_proj = ", "self.adapter = Linear(width, width)"),
+    ("llama.py", "intermediate_size, width, std", "intermediate_size, width, bias=True, std"),
     after("self.up_proj = ", "self.up_proj.requires_grad_(False)"),
     after(
         IN_LAYER,
@@ -40,13 +40,9 @@ self.register_buffer("passes", torch.zeros((), dtype=torch.long))""",
         "self.mlp(self.post_attention_layernorm(x) * self.scale + self.shift)",
     ),
 ]
+ADAPTER_STYLE = '"layers.*.mlp.adapter": SequenceParallel(use_local_output=True),'
 ADAPTER_IN_PLAN = [
-    after('"layers.*.mlp.up_proj"', '"layers.*.mlp.adapter": SequenceParallel(1, True),', name)
-    for name in (TENSOR.name, PIPELINE.name)
-]
-ADAPTER_IN_PLAN = [
-    (name, old, new.replace("(1, True)", "(use_local_output=True)"))
-    for name, old, new in ADAPTER_IN_PLAN
+    after('"layers.*.mlp.up_proj"', ADAPTER_STYLE, name) for name in (TENSOR.name, PIPELINE.name)
 ]
 
 
@@ -122,8 +118,7 @@ def test_dropout_and_a_running_buffer_resume_exactly(layout, llama_job, launch, 
         after(IN_LAYER, 'self.register_buffer("mean", torch.zeros(()))'),
         after(
             "x = x + self.self_attn",
-            "if self.training: self.mean = 0.5 * self.mean + 0.5 * x.detach().mean()\n"
-            "x = x - self.mean",
+            "if self.training: self.mean.lerp_(x.detach().mean(), 0.5)\nx = x - self.mean",
         ),
     ]
     folder = edited_series(tmp_path / "copy", DROPOUT, *running)
@@ -133,6 +128,16 @@ def test_dropout_and_a_running_buffer_resume_exactly(layout, llama_job, launch, 
     run(launch, folder, LAYOUTS[layout], *words, "out").succeeds()
     assert_same_model(tmp_path / "out", tmp_path / "unbroken", 0)
     assert exported(tmp_path / "out")["model.layers.2.mean"].abs() > 0
+
+
+@pytest.mark.exhaustive
+def test_a_pipeline_refuses_a_buffer_that_is_replaced(llama_job, launch, tmp_path):
+    folder = edited_series(
+        tmp_path / "copy",
+        after(IN_LAYER, 'self.register_buffer("mean", torch.zeros(()))'),
+        after("x = x + self.self_attn", "self.mean = x.detach().mean()"),
+    )
+    run(launch, folder, (2, PIPELINE), *llama_job()).refuses(".mean", "copy_()")
 
 
 def test_dropout_is_repeated_in_recomputation_and_off_in_evaluation(llama_job, launch, tmp_path):
