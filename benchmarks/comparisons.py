@@ -11,6 +11,7 @@ from inputs import Inputs
 from job import EPOCHS, Run
 from rounds import Findings, in_turns, one_by_one
 from slow_link import over_a_slow_link, tokens_over_a_slow_link
+from streaming import SAMPLES_A_SHARD, SHARDS, write_shards
 
 import corpus
 
@@ -257,6 +258,29 @@ class Plan:
         runs["table"] = self.table("peers/reading_table.py", 600, epochs=1)
         return Comparison("Memory", runs, most_rounds=1, measure=one_by_one)
 
+    def streaming(self, script: str, data: Path, samples_a_shard: int, steps: Any) -> Run:
+        an_epoch = SHARDS * samples_a_shard // 96
+        test = write_shards(self.inputs, f"test-{data.name}-{Path(script).stem}", 1, 100)
+        words = ["--data", data, "--test_data", test, "--steps", steps or an_epoch]
+        words += ["--eval_every", an_epoch, "--device", self.device, *PATIENT]
+        return Run("ddp_tutorial_series/recipes", script, 2, words, 96, an_epoch)
+
+    def stream(self) -> Comparison:
+        samples = round(SAMPLES_A_SHARD * self.inputs.scale)
+        data = write_shards(self.inputs, "shards", SHARDS, samples)
+        scripts = {"stream.py": "stream.py", "plain IterableDataset": "peers/plain_stream.py"}
+        runs = {name: self.streaming(each, data, samples, EPOCHS) for name, each in scripts.items()}
+        return Comparison("`stream.py`", runs, ratios=True)
+
+    def stream_reading(self) -> Comparison:
+        runs = {}
+        for times in (1, 10):
+            samples = times * SAMPLES_A_SHARD
+            data = write_shards(self.inputs, f"shards-{times}", SHARDS, samples)
+            name = f"{SHARDS} x {samples:,}"
+            runs[name] = self.streaming("peers/watched_stream.py", data, samples, None)
+        return Comparison("Reading shards", runs, most_rounds=1, measure=one_by_one)
+
     def llama(self) -> Comparison:
         steps = max(1, round(5 * self.inputs.scale))
         length = 256 if self.inputs.scale == 1 else 32
@@ -383,6 +407,8 @@ COMPARISONS: dict[str, Callable[[Plan], Comparison]] = {
     "to_90": Plan.to_90,
     "tenfold": Plan.tenfold,
     "memory": Plan.memory,
+    "stream": Plan.stream,
+    "stream_reading": Plan.stream_reading,
     "llama": Plan.llama,
     "replicas": Plan.replicas,
     "tokenising": Plan.tokenising,
@@ -402,6 +428,7 @@ SHORT = [
     "slow_trainer",
     "rnn_rpc",
     "sparse_hook",
+    "stream",
     "llama",
 ]
 ONE_DEVICE = ["mlp", "cnn", "lesson4_mlp", "lesson4_cnn", "snapshots", "options", "to_90"]

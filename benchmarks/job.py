@@ -144,7 +144,9 @@ class Job(contextlib.AbstractContextManager):
     @property
     def first_epoch_seconds(self) -> float:
         row = self.rows()[0]
-        return self.samples_an_epoch / (row.get("samples_per_s") or row["tokens_per_s"])
+        rate = row.get("samples_per_s") or row.get("tokens_per_s")
+        # A recipe logs no rate, so its start-up counts too.
+        return self.samples_an_epoch / rate if rate else self.epochs_done_at[0]
 
     def finish(self) -> dict[str, Any]:
         self.tell_workers("resume")

@@ -137,6 +137,25 @@ def replicas(runs: Runs) -> str:
     )
 
 
+def stream_reading(runs: Runs) -> str:
+    rows = [
+        [
+            name,
+            f"{found['opens'] / found['shards']:.2f}",
+            f"{found['extra_mb'] / 2:.0f}",
+            f"{found['counting_s'] / found['epoch_s']:.2f}",
+        ]
+        for name, (found,) in runs.items()
+    ]
+    columns = [
+        "Shards x samples",
+        "Times that a rank opens each shard that it reads",
+        "A rank's peak MB above its imports",
+        "Counting, as a share of the epoch's time",
+    ]
+    return table(" | ".join(columns), rows)
+
+
 def tokenising(runs: Runs) -> str:
     rounds = runs["fsdp.py"]
 
@@ -217,7 +236,7 @@ def tables(results: dict[str, Any]) -> dict[str, str]:
         "ratios": ratio_table(results),
     }
     writers = [sparse_hook, snapshots, options, to_90, tenfold, memory, save_pause, slow_link]
-    for write in [*writers, replicas, tokenising, checker, finetune_memory]:
+    for write in [*writers, stream_reading, replicas, tokenising, checker, finetune_memory]:
         if comparison := results["comparisons"].get(write.__name__):
             sections[write.__name__] = write(comparison["runs"])
     return sections

@@ -18,6 +18,7 @@ from features import UNSEEN, Split
 from hybrid_model import classify
 from node_data import load_once_a_node
 from recipe import OPTIMIZERS, add_arguments
+from scores import Ranking
 from sharded_model import ShardedModel
 from support.data import shuffled_batches
 from support.reporting import Progress, RunDirectory, StepLog
@@ -98,6 +99,7 @@ def evaluate(model: ShardedModel, data: Split) -> dict[str, float]:
     # Every look-up is a collective, so shards are padded to one length. Padding is not scored.
     padded_length = math.ceil(len(data) / world_size) * world_size
     shard = torch.arange(rank, padded_length, world_size)
+    ranking = Ranking()
     model.eval()
     for samples in shard.split(256):
         ids, offsets, labels = data.batch(samples.clamp(max=len(data) - 1))
@@ -108,12 +110,14 @@ def evaluate(model: ShardedModel, data: Split) -> dict[str, float]:
         loss_sum += F.cross_entropy(logits, labels, ignore_index=UNSEEN, reduction="sum")
         counts[0] += (logits.argmax(dim=1) == labels).sum()
         counts[1] += real
+        ranking.add(logits, labels)
     dist.all_reduce(loss_sum)
     dist.all_reduce(counts)
     correct, seen = counts.tolist()
     return {
         "test_loss": loss_sum.item() / seen,
         "test_accuracy": Percent(correct / seen),
+        **ranking.scores(),
         "test_count": seen,
     }
 

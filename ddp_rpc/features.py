@@ -20,7 +20,7 @@ from bags import Bags as Bags
 from bags import cell_features as cell_features
 from bags import hashed as hashed
 from bags import word_features as word_features
-from kinds import Kind, column_kind, describe, guess_kind, learn_kind
+from kinds import Kind, column_kind, describe, guess_kind, learn_kind, looks_like_an_id
 from labels import (
     UNSEEN,
     class_names,
@@ -30,6 +30,7 @@ from labels import (
     require_classes,
     tell_of_unseen,
 )
+from scores import guessing_line
 from support.data import listed, say_classes
 from support.reporting import read_run
 from support.runtime import UsageError, say
@@ -118,6 +119,12 @@ def learn_columns(table: Table, names: list[str], rows: array, args: Namespace) 
         try:
             filled = [cell for cell in cells[name] if not is_missing(cell)]
             columns[name] = learn_kind(kind, filled, spelling)
+            if name not in given and looks_like_an_id(name, kind, filled, len(table.rows)):
+                say(
+                    f"note: the column {name!r} looks like an id, which says nothing about a new "
+                    "row, and gives the label away if the table is sorted by it. Name the other "
+                    "columns with --columns."
+                )
         except Ambiguous as error:
             raise UsageError(f"{table.path}, column {name!r}: {error}") from error
     return columns
@@ -197,6 +204,7 @@ def load_splits(
     if unused:
         say("left out: " + listed(f"{name} (empty)" if name in empty else name for name in unused))
     say_classes(classes, train.labels, test.labels)
+    say(guessing_line(classes, train.labels, test.labels))
 
     checksum = bags.checksum(
         zlib.crc32(train.labels.numpy().data, zlib.crc32(repr(classes).encode()))

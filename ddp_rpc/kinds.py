@@ -4,6 +4,7 @@ A kind is "text" or "category", or for numbers and dates a dict that also has th
 keeps them.
 """
 
+import re
 from argparse import ArgumentTypeError
 from collections import Counter
 from datetime import datetime
@@ -58,6 +59,18 @@ def guess_kind(cells: list[str], dates: Spelling) -> str:
     rarely_repeats = len(filled) >= 20 and len(set(filled)) > 0.8 * len(filled)
     # As text, a lone word gets character pieces.
     return "text" if rarely_repeats else column_kind(cells)
+
+
+def looks_like_an_id(name: str, kind: str, cells: list[str], rows: int) -> bool:
+    """`cells` are some of the column's `rows`. An id that repeats, as a user's, is a feature."""
+    if kind == "date" or len(cells) < 20 or len(set(cells)) < 0.99 * len(cells):
+        return False
+    if re.search(r"(\b|_)(id|uuid|guid|key|index)$", name):
+        return True
+    if all(cell.isdecimal() for cell in cells):  # A counter leaves few gaps.
+        numbers = [int(cell) for cell in cells]
+        return max(numbers) - min(numbers) < 2 * rows
+    return kind != "number" and all(re.fullmatch(r"\S*\d\S*", cell) for cell in cells)
 
 
 def days(date: datetime) -> float:

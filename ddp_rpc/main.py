@@ -40,6 +40,7 @@ from features import UNSEEN, Split
 from hybrid_model import HybridModel, build_head, build_table, shard_rows
 from node_data import load_once_a_node
 from recipe import OPTIMIZERS, add_arguments
+from scores import Ranking
 from support.data import shuffled_batches
 from support.reporting import Progress, RunDirectory, StepLog
 from support.runtime import (
@@ -114,6 +115,7 @@ def evaluate(model: HybridModel, data: Split, trainers: dist.ProcessGroup) -> di
     device = next(model.parameters()).device
     loss_sum = torch.zeros((), device=device)
     counts = torch.zeros(2, dtype=torch.int64, device=device)
+    ranking = Ranking()
     model.eval()
     own_samples = torch.arange(len(data))[trainers.rank() :: trainers.size()]
     for samples in own_samples.split(256):
@@ -124,6 +126,7 @@ def evaluate(model: HybridModel, data: Split, trainers: dist.ProcessGroup) -> di
             loss_sum += F.cross_entropy(logits, labels, ignore_index=UNSEEN, reduction="sum")
             counts[0] += (logits.argmax(dim=1) == labels).sum()
             counts[1] += len(labels)
+            ranking.add(logits, labels)
             feed_watchdog()
     dist.all_reduce(loss_sum, group=trainers)
     dist.all_reduce(counts, group=trainers)
@@ -131,6 +134,7 @@ def evaluate(model: HybridModel, data: Split, trainers: dist.ProcessGroup) -> di
     return {
         "test_loss": loss_sum.item() / seen,
         "test_accuracy": Percent(correct / seen),
+        **ranking.scores(trainers),
         "test_count": seen,
     }
 

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.optim import Optimizer
 
 import task
-from support.data import Data, add_up, check_losses
+from support.data import Data, add_up, check_model, check_optimizer, join_samples, losses_and_counts
 from support.reporting import Progress, RunDirectory, StepLog, scale_learning_rates
 from support.runtime import (
     Parser,
@@ -51,6 +51,13 @@ def ddp_setup(
     )
 
 
+def mean_count(counts: torch.Tensor, global_batch: int) -> torch.Tensor:
+    """For a task that counts tokens or pixels: how many a sample of this step has, on average."""
+    total = counts.sum(dtype=torch.float32)
+    dist.all_reduce(total)  # Ranks have different numbers of them.
+    return total.where(total > 0, 1) / global_batch
+
+
 def train(
     model: DDP,
     optimizer: Optimizer,
@@ -75,9 +82,10 @@ def train(
     for batch, size in loader:
         done = progress.done(args.total_epochs, len(data.train))
         scale_learning_rates(optimizer, task.schedule(args, done))
-        losses = task.losses(model, batch)
-        check_losses(losses, size)
+        losses, counts = losses_and_counts(task.losses(model, batch), size)
         loss = losses.mean()
+        if counts is not None:
+            loss = loss / mean_count(counts, global_batch)
         optimizer.zero_grad()
         loss.backward()  # DDP averages the gradients over the ranks in here.
         optimizer.step()
@@ -98,11 +106,11 @@ def evaluate(
     for buffer in model.buffers():
         dist.broadcast(buffer, src=0)
     # Not DistributedSampler, which repeats samples to make the shards equal.
-    samples = torch.arange(len(data.test))[dist.get_rank() :: dist.get_world_size()]
+    samples = torch.arange(len(data.test)).tensor_split(dist.get_world_size())[dist.get_rank()]
     loader = data.load(data.test, samples.split(args.batch_size), device, args)
 
     model.eval()
-    totals: dict[str, torch.Tensor] = {}
+    totals: dict[str, Any] = {}
     for batch, size in loader:
         batch_totals = task.totals(model, batch) | {"test_count": size}
         totals = add_up([totals, batch_totals])
@@ -111,7 +119,7 @@ def evaluate(
     dist.all_gather_object(shards, totals)
     totals = add_up(shards)
     seen = int(totals.pop("test_count"))
-    return task.scores(totals, seen) | {"test_count": seen}
+    return task.scores(join_samples(totals, seen), seen) | {"test_count": seen}
 
 
 def load_data(device: torch.device, args: Namespace) -> Data:
@@ -121,7 +129,9 @@ def load_data(device: torch.device, args: Namespace) -> Data:
 
 def build(data: Data, device: torch.device, args: Namespace) -> tuple[DDP, Optimizer]:
     torch.manual_seed(args.seed)
-    module = task.build_model(args, data.facts).to(device)
+    module = task.build_model(args, data.facts)
+    check_model(module)
+    module = module.to(device)
     model = DDP(
         module,
         device_ids=None if device.type == "cpu" else [device.index],
@@ -129,6 +139,7 @@ def build(data: Data, device: torch.device, args: Namespace) -> tuple[DDP, Optim
         find_unused_parameters=args.find_unused_parameters,
     )
     optimizer = task.build_optimizer(args, module)
+    check_optimizer(optimizer, module)
     torch.manual_seed(args.seed + dist.get_rank())  # So that each rank has its own dropout.
     data.try_scoring(task, module, device, args)
     return model, optimizer

@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.optim import Optimizer
 
 import task
-from support.data import Data, add_up, check_losses
+from support.data import Data, add_up, check_model, check_optimizer, join_samples, losses_and_counts
 from support.reporting import (
     Best,
     Progress,
@@ -91,6 +91,13 @@ def in_groups(loader: Iterator[Any], size: int) -> Iterator[list[Any]]:
         yield group
 
 
+def mean_count(counts: torch.Tensor, global_batch: int) -> torch.Tensor:
+    """For a task that counts tokens or pixels: how many a sample of this step has, on average."""
+    total = counts.sum(dtype=torch.float32)
+    dist.all_reduce(total)  # Ranks have different numbers of them.
+    return total.where(total > 0, 1) / global_batch
+
+
 def train(
     model: DDP,
     optimizer: Optimizer,
@@ -124,18 +131,26 @@ def train(
         scale_learning_rates(optimizer, task.schedule(args, done))
         optimizer.zero_grad()
         loss_sum = torch.zeros((), device=device)
+        step_counts = []
         for part, (batch, size) in enumerate(micro_batches, start=1):
             # Only the last micro-batch all-reduces. no_sync must cover the forward pass too.
             syncing = nullcontext() if part == args.accumulate else model.no_sync()
             with syncing:
                 with autocast(device, args):
-                    losses = task.losses(model, batch)
-                check_losses(losses, size)
+                    losses, counts = losses_and_counts(task.losses(model, batch), size)
                 loss = losses.sum(dtype=torch.float32)
                 # DDP divides the gradients by world_size. Undo that, and divide by the global
                 # batch: that is the mean over samples, even if the ranks' batches differ in size.
                 scaler.scale(loss * (world_size / global_batch)).backward()
             loss_sum += loss.detach()
+            if counts is not None:
+                step_counts.append(counts)
+        if step_counts:  # Their mean is known only now, so it divides the gradients afterwards.
+            divisor = mean_count(torch.cat(step_counts), global_batch)
+            loss_sum /= divisor
+            for weight in model.parameters():
+                if weight.grad is not None:
+                    weight.grad /= divisor
         if args.clip:
             scaler.unscale_(optimizer)  # The limit is meant for the true gradients.
             nn.utils.clip_grad_norm_(model.parameters(), args.clip)
@@ -168,12 +183,12 @@ def evaluate(
     for buffer in model.buffers():
         dist.broadcast(buffer, src=0)
     # Not DistributedSampler, which repeats samples to make the shards equal.
-    samples = torch.arange(len(data.test))[dist.get_rank() :: dist.get_world_size()]
+    samples = torch.arange(len(data.test)).tensor_split(dist.get_world_size())[dist.get_rank()]
     loader = data.load(data.test, samples.split(args.batch_size), device, args)
 
     model.eval()
     seed_from(device, args.seed, dist.get_rank())
-    totals: dict[str, torch.Tensor] = {}
+    totals: dict[str, Any] = {}
     for batch, size in loader:
         batch_totals = task.totals(model, batch) | {"test_count": size}
         totals = add_up([totals, batch_totals])
@@ -181,7 +196,7 @@ def evaluate(
     shards = gather(totals, args.timeout)
     totals = add_up(shards)
     seen = int(totals.pop("test_count"))
-    return task.scores(totals, seen) | {"test_count": seen}
+    return task.scores(join_samples(totals, seen), seen) | {"test_count": seen}
 
 
 def set_up(args: Namespace) -> torch.device:
@@ -212,7 +227,9 @@ class State:
 
 def build(data: Data, out: RunDirectory, device: torch.device, args: Namespace) -> State:
     torch.manual_seed(args.seed)
-    module = task.build_model(args, data.facts).to(device)
+    module = task.build_model(args, data.facts)
+    check_model(module)
+    module = module.to(device)
     # The compiled wrapper shares the module's weights. Saving `module` keeps their names plain.
     compiled = torch.compile(module) if args.compile else module
     model = DDP(
@@ -224,6 +241,7 @@ def build(data: Data, out: RunDirectory, device: torch.device, args: Namespace) 
     if args.compress:
         model.register_comm_hook(None, COMPRESSORS[args.compress])
     optimizer = task.build_optimizer(args, module)
+    check_optimizer(optimizer, module)
     # Small gradients round to zero in fp16 unless the loss is scaled up. bf16 has fp32's range.
     scaler = GradScaler(device.type, enabled=args.precision == "fp16")
 
@@ -232,7 +250,8 @@ def build(data: Data, out: RunDirectory, device: torch.device, args: Namespace) 
     parts = dist.get_world_size() * args.accumulate
     with throwaway_step(model), autocast(device, args):
         batch = data.first_batch(global_batch_size(args), parts, device, args)
-        task.losses(model, batch).sum().backward()
+        losses, _ = losses_and_counts(task.losses(model, batch), global_batch_size(args) // parts)
+        losses.sum().backward()
     scores = data.try_scoring(task, module, device, args)
     return State(module, model, optimizer, scaler, Best(out, scores), Progress())
 

@@ -4,13 +4,14 @@ python single_gpu.py
 """
 
 from argparse import Namespace
+from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
 import task
-from support.data import Data, add_up, check_losses
+from support.data import Data, add_up, check_model, check_optimizer, join_samples, losses_and_counts
 from support.reporting import Progress, RunDirectory, StepLog, scale_learning_rates
 from support.runtime import (
     Parser,
@@ -22,6 +23,12 @@ from support.runtime import (
     seed_from,
     single_device,
 )
+
+
+def mean_count(counts: torch.Tensor, global_batch: int) -> torch.Tensor:
+    """For a task that counts tokens or pixels: how many a sample of this step has, on average."""
+    total = counts.sum(dtype=torch.float32)
+    return total.where(total > 0, 1) / global_batch
 
 
 def train(
@@ -44,9 +51,10 @@ def train(
     for batch, size in loader:
         done = progress.done(args.total_epochs, len(data.train))
         scale_learning_rates(optimizer, task.schedule(args, done))
-        losses = task.losses(model, batch)
-        check_losses(losses, size)
+        losses, counts = losses_and_counts(task.losses(model, batch), size)
         loss = losses.mean()
+        if counts is not None:
+            loss = loss / mean_count(counts, global_batch)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -66,12 +74,12 @@ def evaluate(
     loader = data.load(data.test, samples.split(args.batch_size), device, args)
 
     model.eval()
-    totals: dict[str, torch.Tensor] = {}
+    totals: dict[str, Any] = {}
     for batch, size in loader:
         batch_totals = task.totals(model, batch) | {"test_count": size}
         totals = add_up([totals, batch_totals])
     seen = int(totals.pop("test_count"))
-    return task.scores(totals, seen) | {"test_count": seen}
+    return task.scores(join_samples(totals, seen), seen) | {"test_count": seen}
 
 
 def load_data(device: torch.device, args: Namespace) -> Data:
@@ -81,8 +89,11 @@ def load_data(device: torch.device, args: Namespace) -> Data:
 
 def build(data: Data, device: torch.device, args: Namespace) -> tuple[nn.Module, Optimizer]:
     torch.manual_seed(args.seed)
-    module = task.build_model(args, data.facts).to(device)
+    module = task.build_model(args, data.facts)
+    check_model(module)
+    module = module.to(device)
     optimizer = task.build_optimizer(args, module)
+    check_optimizer(optimizer, module)
     data.try_scoring(task, module, device, args)
     return module, optimizer
 

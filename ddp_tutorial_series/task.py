@@ -66,7 +66,10 @@ def schedule(args: Namespace, done: float) -> float:
 
 
 def losses(model: nn.Module, batch: Any) -> torch.Tensor:
-    """One loss for each sample. The lesson takes the mean over all the ranks' samples."""
+    """One loss for each sample. The lesson takes the mean over all the ranks' samples.
+
+    For a mean over tokens or pixels, return each sample's summed loss, and its count of them.
+    """
     pixels, labels = batch
     return F.cross_entropy(model(pixels), labels, reduction="none")
 
@@ -74,7 +77,8 @@ def losses(model: nn.Module, batch: Any) -> torch.Tensor:
 def totals(model: nn.Module, batch: Any) -> dict[str, torch.Tensor]:
     """Sums over a held-out batch.
 
-    They get added up over batches and ranks, which a mean could not be.
+    They get added up over batches and ranks, which a mean could not be. A value that is wrapped in
+    support.data.PerSample, such as predictions for ROC-AUC, reaches `scores` whole.
     """
     pixels, labels = batch
     logits = model(pixels)

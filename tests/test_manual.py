@@ -12,9 +12,10 @@ from pathlib import Path
 import pytest
 import torch.distributed.run
 
-from harness.jobs import FOLDERS, ROOT, SERIES
+from harness.jobs import FOLDERS, RECIPES, ROOT, SERIES
 
 READMES = [ROOT / "README.md", *(ROOT / folder / "README.md" for folder in FOLDERS)]
+READMES += [SERIES / "recipes/README.md"]
 PAGES = [
     *ROOT.glob("*.md"),
     *ROOT.glob("docs/*.md"),
@@ -23,7 +24,7 @@ PAGES = [
 ]
 SCRIPTS = [
     p for f in FOLDERS for p in sorted((ROOT / f).glob("*.py")) if '"__main__"' in p.read_text()
-]
+] + RECIPES
 SOURCES = [p for p in ROOT.glob("[a-z]*/**/*") if p.parts[len(ROOT.parts)] not in ("runs", "build")]
 
 
@@ -42,7 +43,7 @@ def shortened(words, folder):
     source = (
         folder / Path(words[1]).parent / script if words[0] == "bash" else folder / script
     ).read_text()
-    if "recipe.add_arguments" in source:
+    if "recipe.add_arguments" in source or "import basics" in source:
         return [*words, "--steps", "2", "--eval_every", "2"]
     if '"total_epochs"' not in source:
         return words + ["--epochs", "1"] * ('"--epochs"' in source)
@@ -95,7 +96,7 @@ def test_links_and_file_names_lead_somewhere(page):
         path = (page.parent / target).resolve() if target else page
         assert path.exists() and (not anchor or anchor in anchors(path)), f"{target}#{anchor}"
         if page in READMES[1:]:
-            assert path.is_relative_to(page.parent), (
+            assert path.is_relative_to(ROOT / page.relative_to(ROOT).parts[0]), (
                 f"{target} would be lost when the folder is copied"
             )
     known = [str(path) for path in [*ROOT.iterdir(), *SOURCES]]

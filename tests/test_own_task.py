@@ -11,7 +11,7 @@ import torch
 
 from harness.jobs import LESSON_1, LESSON_2, LESSON_3, LESSON_4, LESSON_5, SERIES
 from harness.results import assert_close, assert_same_run, contents, metrics, snapshot
-from harness.tasks import NESTED, own_task, with_task
+from harness.tasks import NESTED, own_task, readme_block, with_task
 
 TWO_RATES = """
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -236,8 +236,20 @@ SCHEDULER = """
 def build_optimizer(args, model, build=build_optimizer):
     return torch.optim.lr_scheduler.StepLR(build(args, model), 10).optimizer
 """
+PLATEAU = """
+def build_optimizer(args, model, build=build_optimizer):
+    global scheduler
+    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(build(args, model))
+    return scheduler.optimizer
+"""
+ON_THE_SIDE = """
+def build_optimizer(args, model, build=build_optimizer):
+    global second
+    second = build(args, model[2])
+    return build(args, model[0])
+"""
 MISTAKES = {
-    "a stream": (STREAM, "IterableDataset", "__len__ and __getitem__"),
+    "a stream": (STREAM, "IterableDataset", "__len__ and __getitem__", "recipes/stream.py"),
     "a loader": (
         "load_data = lambda args: Data(torch.utils.data.DataLoader(Points(9)), Points(9))",
         ".dataset",
@@ -253,12 +265,31 @@ MISTAKES = {
     ),
     "totals of samples": (
         "totals = lambda *a: {'loss': losses(*a), 'right': 0}",
-        "test_loss is not one number. Sum it over the samples",
+        "Sum over the samples",
+        "PerSample",
     ),
     "totals that change shape": (
         "totals = lambda *a, others=totals: others(*a) | {'each': losses(*a)}",
         "totals() gave 'each' the shapes",
     ),
+    "rows of samples in batches of one length": (
+        "totals = lambda *a, others=totals: others(*a) | {'each': losses(*a)}\n"
+        "load_data = lambda args: Data(Points(99), Points(32))",
+        "PerSample",
+    ),
+    "too few rows": (
+        "from support.data import PerSample\n"
+        "totals = lambda *a, others=totals: others(*a) | {'each': PerSample(losses(*a)[1:])}",
+        "7 rows for 8 samples",
+    ),
+    "two losses": ("losses = lambda *a, each=losses: (each(*a), each(*a))", "recipes/gan.py"),
+    "two models": ("build_model = lambda *a, one=build_model: (one(*a), one(*a))", "gan.py"),
+    "two optimizers": (
+        "build_optimizer = lambda *a, one=build_optimizer: (one(*a), one(*a))",
+        "recipes/gan.py",
+    ),
+    "an optimizer on the side": (ON_THE_SIDE, "second optimizer", "recipes/gan.py"),
+    "a plateau scheduler": (PLATEAU, "recipes/plateau.py"),
     "a score called step": (
         "scores = lambda *a: {'test_loss': 1, 'step': 2}",
         "a score is called step",
@@ -281,11 +312,6 @@ MISTAKES = {
 def test_a_mistake_gets_one_line(name, run):
     change, *phrases = MISTAKES[name]
     run([change], 1).refuses(*phrases)
-
-
-def readme_block(first_line):
-    blocks = re.findall(r"```python\n(.*?)```", (SERIES / "README.md").read_text(), re.DOTALL)
-    return next(block for block in blocks if block.startswith(first_line))
 
 
 def test_the_readmes_own_data_learns_and_survives_a_signal_to_every_process(launch, tmp_path):

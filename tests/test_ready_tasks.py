@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torchvision
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from harness.jobs import LESSON_1, LESSON_2, LESSON_3, LESSON_4, LESSON_5, SERIES
 from harness.results import assert_close, assert_same_run, metrics, snapshot, weights
@@ -78,6 +78,25 @@ def test_a_kill_and_a_signal_change_no_bit(name, launch, tmp_path):
         in launch.torchrun(*words, "--out", "stopped").succeeds().stdout
     )
     assert_same_run(tmp_path / "stopped", tmp_path / "whole")
+
+
+@pytest.mark.download
+def test_finetune_takes_a_name_on_the_hub(launch, tmp_path):
+    from huggingface_hub import hf_hub_download
+
+    folder, words = ready_task("finetune", tmp_path)
+    words = [2, folder / LESSON_3.name, 1, *words, "--batch_size", 8, "--out", "out", "--weights"]
+    launch.torchrun(*words, "timm/resnet18.a1_in1k").succeeds()
+    given = load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
+    assert weights(tmp_path / "out")["backbone.conv1.weight"].equal(given["conv1.weight"])
+
+
+def test_a_name_that_is_no_file_and_not_on_the_hub(launch, tmp_path):
+    folder, words = ready_task("finetune", tmp_path)
+    words = [folder / LESSON_1.name, *words, "--weights"]
+    offline = {"env": {"HF_HUB_OFFLINE": 1}, "cold": True}
+    launch.python(*words, "mine/resnet", **offline).refuses("mine/resnet", "the hub gave no")
+    launch.python(*words, "mine/resnet.pth").refuses("is not a file")
 
 
 @pytest.mark.parametrize("file", ["weights.pt", "weights.safetensors"])

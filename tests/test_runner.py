@@ -21,7 +21,7 @@ def test_every_script_is_run():
     scripts = {
         p
         for folder in FOLDERS
-        for p in (ROOT / folder).glob("*.py")
+        for p in [*(ROOT / folder).glob("*.py"), *(ROOT / folder).glob("recipes/*.py")]
         if '"__main__"' in p.read_text()
     }
     assert {ROOT / example.folder / example.script for example in EXAMPLES} == scripts

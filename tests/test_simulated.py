@@ -139,6 +139,18 @@ def test_two_launchers_match_the_cpu(script, fill, launch, tmp_path):
         assert on_device.stdout == on_cpu.stdout and events([on_device])
 
 
+@pytest.mark.parametrize("recipe", jobs.RECIPES, ids=lambda path: path.stem)
+@pytest.mark.ci_cases("contrastive", "gan")
+def test_a_recipe_moves_from_the_cpu_to_devices(recipe, launch, tmp_path):
+    words = [recipe, "--optimizer", "sgd", "--eval_every", 2, "--out"]
+    launch.torchrun(1, *words, "cpu", "--steps", 2).succeeds()
+    shutil.copytree(tmp_path / "cpu", tmp_path / "sim")
+    launch.torchrun(1, *words, "cpu", "--steps", 4).succeeds()
+    finished = on_two_nodes(launch, [1, 2], *words, "sim", "--steps", 4)
+    assert_set_up_in_order(finished, expected_devices([1, 2], range(3)))
+    assert_close(tmp_path / "sim", tmp_path / "cpu", 1e-5)
+
+
 def test_lessons_1_and_2_match_the_cpu(small, launch, tmp_path):
     words = [1, "--data", small, *PLAIN]
     launch.python(LESSON_1, *words, "--batch_size", 64, "--out", "cpu").succeeds()

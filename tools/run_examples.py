@@ -46,6 +46,12 @@ def prints_accuracy(least: float) -> Check:
     return check
 
 
+def draws_clothes(out: Path, _printed: str) -> tuple[bool, str]:
+    distance = last_epoch(out)["test_distance"]
+    passed = distance < 3 and (out / "samples.png").exists() and (out / "checkpoint.pt").exists()
+    return passed, f"distance {distance:.2f} (needs under 3)"
+
+
 def beats_unigrams(out: Path, printed: str) -> tuple[bool, str]:
     score = last_epoch(out)["test_perplexity"]
     unigram = float(re.findall(r"unigram \w+ ([\d.]+)", printed)[0])
@@ -143,6 +149,10 @@ EXAMPLES = [
     Example(SERIES, "multinode.py", accuracy(0.8)),
     Example(SERIES, "multinode_tuned.py", accuracy(0.8)),
     Example(SERIES, "one_file.py", prints_accuracy(0.9)),
+    Example(SERIES, "recipes/stream.py", accuracy(0.78)),
+    Example(SERIES, "recipes/contrastive.py", accuracy(0.2)),
+    Example(SERIES, "recipes/gan.py", draws_clothes),
+    Example(SERIES, "recipes/plateau.py", accuracy(0.8)),
     Example(
         SERIES,
         "predict.py",

@@ -15,6 +15,7 @@ read_arguments() {
   shift
   if [[ ${1-} == *.py ]]; then
     script=${1##*/}
+    [[ -f $folder/$script || ! -f $folder/$1 ]] || script=$1 # In a directory of the folder.
     shift
   fi
   if [[ ${1-} =~ ^-?[0-9]+$ ]]; then

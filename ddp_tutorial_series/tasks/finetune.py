@@ -40,7 +40,9 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument(
         "--model", choices=["resnet18", "resnet34", "resnet50"], default="resnet18", help="size"
     )
-    parser.add_argument("--weights", help="imagenet, to download them, or a file (default: random)")
+    parser.add_argument(
+        "--weights", help="imagenet, a name on the hub, or a file (default: random)"
+    )
     parser.add_argument(
         "--backbone_factor",
         type=non_negative,

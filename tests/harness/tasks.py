@@ -1,5 +1,6 @@
 """Copies of the series in which only task.py has been replaced."""
 
+import re
 import shutil
 from typing import NamedTuple
 
@@ -65,6 +66,11 @@ def own_task(directory, *changes):
     return with_task(
         directory, "\n".join([(ROOT / "tests/fixtures/own_task.py").read_text(), *changes])
     )
+
+
+def readme_block(first_line):
+    blocks = re.findall(r"```python\n(.*?)```", (SERIES / "README.md").read_text(), re.DOTALL)
+    return next(block for block in blocks if block.startswith(first_line))
 
 
 def ready_task(name, directory):

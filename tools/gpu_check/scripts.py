@@ -22,7 +22,7 @@ def run_example(example: Example, machine: Machine) -> str:
     if example.rpc and not has_rpc():
         raise NotRun("this PyTorch has no RPC")
     script = ROOT / example.folder / example.script
-    name = example.script.removesuffix(".py")
+    name = script.stem
     out = machine.directory / example.folder / "runs" / name
     words: list[object] = [
         out.parents[1] / w if w.startswith("runs/") else w for w in example.words()

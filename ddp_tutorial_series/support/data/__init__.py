@@ -10,6 +10,15 @@ from .fingerprint import of_checksum
 from .loading import load_batch, load_batches
 from .shuffle import require_a_full_batch, shuffled_batches
 from .summary import listed, say_classes
-from .task_data import Data, add_up, check_losses
+from .task_data import Data
+from .task_results import (
+    PerSample,
+    add_up,
+    check_losses,
+    check_model,
+    check_optimizer,
+    join_samples,
+    losses_and_counts,
+)
 
 __getattr__ = old_names.of_module("data")  # Keeps the names of an earlier release importable.

@@ -1,7 +1,7 @@
-"""What a task hands to the lessons: its Data, a loss for each sample, and totals that add up."""
+"""The Data that a task hands to the lessons."""
 
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +12,8 @@ from ..runtime import UsageError
 from .fingerprint import fingerprint
 from .loading import Batch, load_batches
 from .shuffle import require_a_full_batch, shuffled_batches
+from .task_results import add_up, join_samples
+from .task_results import check_losses as check_losses
 
 
 class Data:
@@ -85,13 +87,16 @@ class Data:
 
         def score(samples: torch.Tensor) -> dict[str, Any]:
             batches = self.load(self.test, samples.split(args.batch_size), device, args)
-            return task.scores(
-                add_up(task.totals(model, batch) for batch, _ in batches), len(samples)
-            )
+            totals = add_up(task.totals(model, batch) for batch, _ in batches)
+            return task.scores(join_samples(totals, len(samples)), len(samples))
 
         samples = torch.arange(len(self.test))
         model.eval()
         with torch.random.fork_rng(devices=[]):
+            # Rows of samples would add up in silence, if every batch happened to be as long.
+            first = samples[: args.batch_size]
+            batches = self.load(self.test, [first, first[1:]], device, args)
+            add_up(task.totals(model, batch) for batch, _ in batches)
             try:
                 scores = score(
                     samples[:: max(1, len(samples) // args.batch_size)][: args.batch_size]
@@ -117,41 +122,9 @@ def map_style(dataset: Any, name: str) -> Any:
     ):
         raise UsageError(
             f"Data's {name} is an IterableDataset or another stream, which cannot be shared out "
-            "or resumed exactly. Give a map-style Dataset, with __len__ and __getitem__: "
-            "list(stream) is one."
+            "or resumed exactly. Give a map-style Dataset, with __len__ and __getitem__. For "
+            "shards that are larger than memory, start from recipes/stream.py."
         )
     if len(dataset) == 0:
         raise UsageError(f"Data's {name} has no samples. Give it some.")
     return dataset
-
-
-def check_losses(losses: Any, samples: int) -> torch.Tensor:
-    """Require one loss for each sample. A mean would depend on how the ranks split the batch."""
-    if not isinstance(losses, torch.Tensor) or losses.shape != (samples,):
-        found = (
-            f"shape {list(losses.shape)}"
-            if hasattr(losses, "shape")
-            else f"a {type(losses).__name__}"
-        )
-        raise UsageError(
-            f"losses() returned {found} for a batch of {samples}. Return one loss for each sample: "
-            'use reduction="none", and take the mean over any other dimensions.'
-        )
-    return losses
-
-
-def add_up(totals: Iterable[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
-    """The sum of several results of task.totals, on the CPU and in 64 bits."""
-    sums: dict[str, torch.Tensor] = {}
-    for part in totals:
-        for name, value in part.items():
-            value = torch.as_tensor(value).detach().cpu()
-            value = value.double() if value.is_floating_point() else value.long()
-            if name in sums and sums[name].shape != value.shape:
-                raise UsageError(
-                    f"totals() gave {name!r} the shapes {list(sums[name].shape)} and "
-                    f"{list(value.shape)}, which do not add up. Sum over the samples, to a shape "
-                    "that is the same for every batch."
-                )
-            sums[name] = sums[name] + value if name in sums else value
-    return sums

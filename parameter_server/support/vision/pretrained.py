@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+import re
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,13 @@ from ..runtime.files import lock
 
 
 def load_pretrained(model: Any, name: str, source: str) -> None:
-    """`source` is "imagenet", or a state_dict in a file of PyTorch's or in a .safetensors file."""
-    weights = download(name) if source == "imagenet" else read(Path(source).expanduser())
+    """`source` is "imagenet", a name on Hugging Face's hub, or a file with a state_dict."""
+    if source == "imagenet":
+        weights = download(name)
+    elif is_hub_name(source):
+        weights = read(download_from_hub(source))
+    else:
+        weights = read(Path(source).expanduser())
     if not isinstance(weights, dict):
         raise UsageError(f"{source} holds no state_dict. Save model.state_dict() of a {name}.")
     try:
@@ -41,9 +47,34 @@ def download(name: str) -> Any:
         ) from error
 
 
+def is_hub_name(source: str) -> bool:
+    """Such as timm/resnet18.a1_in1k. A mistyped file's name should not reach the network."""
+    path = Path(source)
+    is_file_name = path.exists() or path.suffix in (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", source)) and not is_file_name
+
+
+def download_from_hub(name: str) -> Path:
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError as error:
+        raise UsageError(
+            f"--weights {name} is no file. For a name on the hub: pip install huggingface_hub "
+            "safetensors."
+        ) from error
+    try:
+        return Path(hf_hub_download(name, "model.safetensors"))
+    except Exception as error:  # The hub's errors and its HTTP client's share no other class.
+        cause = str(error).strip().partition("\n")[0]
+        raise UsageError(
+            f"--weights {name} is no file, and the hub gave no model.safetensors for it ({cause}). "
+            "Check the name."
+        ) from error
+
+
 def read(path: Path) -> Any:
     if not path.is_file():
-        raise UsageError(f"--weights {path} is not a file. Give one, or imagenet.")
+        raise UsageError(f"--weights {path} is not a file. Give one, a hub's name, or imagenet.")
     if path.suffix == ".safetensors":
         try:
             from safetensors import SafetensorError

@@ -1,0 +1,224 @@
+"""A GAN: two models and two optimizers that take turns, and an average of the generator's weights.
+
+    torchrun --standalone --nproc-per-node 2 gan.py
+
+Each model has a DDP wrapper of its own. The average is what gets scored, drawn and exported.
+"""
+
+from argparse import Namespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.utils.data import Dataset
+from torchvision.utils import save_image
+
+import basics
+import sample
+
+NOISE = 32  # The length of the generator's input.
+
+
+class WithNoise(Dataset):
+    """The loader seeds each sample, so its noise is the same at any world size."""
+
+    def __init__(self, images: Any) -> None:
+        self.images = images
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.images[index], torch.randn(NOISE)
+
+
+def make_data() -> tuple[WithNoise, WithNoise]:
+    """Put your own images here, as channels x height x width, from -1 to 1."""
+    train = sample.images("train").tensors[0].unsqueeze(1) * 2 - 1
+    test = sample.images("t10k").tensors[0].unsqueeze(1) * 2 - 1
+    return WithNoise(train), WithNoise(test)
+
+
+def make_generator() -> nn.Module:
+    return nn.Sequential(
+        nn.Linear(NOISE, 128),
+        nn.SiLU(),
+        nn.Linear(128, 256),
+        nn.SiLU(),
+        nn.Linear(256, 784),
+        nn.Tanh(),
+        nn.Unflatten(1, (1, 28, 28)),
+    )
+
+
+def make_discriminator() -> nn.Module:
+    return nn.Sequential(
+        nn.Flatten(),
+        nn.Linear(784, 256),
+        nn.SiLU(),
+        nn.Linear(256, 128),
+        nn.SiLU(),
+        nn.Linear(128, 1),
+    )
+
+
+def make_optimizer(model: nn.Module, args: Namespace) -> torch.optim.Optimizer:
+    if args.optimizer == "sgd":
+        return torch.optim.SGD(model.parameters(), lr=args.lr)
+    return torch.optim.Adam(model.parameters(), lr=args.lr, betas=(0.5, 0.999))
+
+
+def discriminator_step(
+    discriminator: DDP,
+    optimizer: torch.optim.Optimizer,
+    real: torch.Tensor,
+    fake: torch.Tensor,
+    scale: float,
+) -> torch.Tensor:
+    # One call for both. DDP rewrites the buffers at each call, which fails the backward pass of an
+    # earlier call that has saved them, as BatchNorm does.
+    both = torch.cat([real, fake.detach()])
+    on_real, on_fake = discriminator(both).chunk(2)
+    loss = (F.softplus(-on_real) + F.softplus(on_fake)).sum() * scale
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    return loss.detach()
+
+
+def generator_step(
+    discriminator: DDP, optimizer: torch.optim.Optimizer, fake: torch.Tensor, scale: float
+) -> torch.Tensor:
+    # The discriminator only passes the gradient on. Frozen and without DDP, it neither computes
+    # nor all-reduces gradients of its own.
+    trained = [weight for weight in discriminator.parameters() if weight.requires_grad]
+    for weight in trained:
+        weight.requires_grad_(False)
+    loss = F.softplus(-discriminator.module(fake)).sum() * scale
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    for weight in trained:
+        weight.requires_grad_(True)
+    return loss.detach()
+
+
+def moments(images: torch.Tensor) -> torch.Tensor:
+    """The count, the sums and the sums of products of some features, as one matrix.
+
+    FID takes Inception's features. These are the pixels, pooled to 7 x 7, which need no download.
+    """
+    features = F.adaptive_avg_pool2d(images, 7).flatten(1).double()
+    with_ones = F.pad(features, (1, 0), value=1)
+    return with_ones.T @ with_ones
+
+
+def mean_and_covariance(sums: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    means = sums / sums[0, 0]
+    mean = means[0, 1:]
+    return mean, means[1:, 1:] - mean.outer(mean)
+
+
+@torch.no_grad()
+def evaluate(average: nn.Module, test: Any, device: torch.device, args: Namespace) -> float:
+    """The Fréchet distance between the held-out images and as many fakes. Lower is better."""
+    basics.share_buffers(average)
+    real_sums = torch.zeros_like(moments(test[0][0].unsqueeze(0).to(device)))
+    fake_sums = torch.zeros_like(real_sums)
+    for real, noise in basics.held_out_loader(test, args):
+        real_sums += moments(real.to(device))
+        fake_sums += moments(average(noise.to(device)))
+    # Sums add up over the ranks. Their distances would not.
+    dist.all_reduce(real_sums)
+    dist.all_reduce(fake_sums)
+    real_mean, real_covariance = mean_and_covariance(real_sums.cpu())
+    fake_mean, fake_covariance = mean_and_covariance(fake_sums.cpu())
+    overlap = torch.linalg.eigvals(real_covariance @ fake_covariance).sqrt().real.sum()
+    spread = real_covariance.trace() + fake_covariance.trace() - 2 * overlap
+    return ((real_mean - fake_mean).square().sum() + spread).item()
+
+
+@torch.no_grad()
+def draw_samples(average: nn.Module, device: torch.device, args: Namespace) -> None:
+    if dist.get_rank() == 0:
+        noise = torch.randn(64, NOISE, generator=torch.Generator().manual_seed(0))
+        fakes = average(noise.to(device)).cpu()
+        with basics.atomically(args.out / "samples.png") as file:
+            save_image((fakes + 1) / 2, file, format="png")
+
+
+def main(args: Namespace) -> None:
+    device = basics.ddp_setup(args)
+    basics.seed_from(args.seed)
+    train, test = make_data()
+    data = f"{len(train)} + {len(test)} samples"
+
+    device_ids = None if device.type == "cpu" else [device.index]
+    generator = DDP(make_generator().to(device), device_ids=device_ids)
+    discriminator = DDP(make_discriminator().to(device), device_ids=device_ids)
+    real, noise = torch.utils.data.default_collate([train[0], train[1]])
+    basics.warm_up(generator, noise.to(device))
+    basics.warm_up(discriminator, real.to(device))
+    generator_optimizer = make_optimizer(generator, args)
+    discriminator_optimizer = make_optimizer(discriminator, args)
+    # The weights are the same on every rank, so their average needs no communication.
+    update = get_ema_multi_avg_fn(1 - 1 / args.average_steps)
+    average = AveragedModel(generator.module, multi_avg_fn=update).eval()
+
+    parts: dict[str, Any] = {
+        "MODEL_STATE": generator.module,
+        "OPTIMIZER_STATE": generator_optimizer,
+        "DISCRIMINATOR_STATE": discriminator.module,
+        "DISCRIMINATOR_OPTIMIZER_STATE": discriminator_optimizer,
+        "AVERAGE_STATE": average,  # With its count of updates. Without, it would start again.
+    }
+    snapshot = basics.load_snapshot(args, data)
+    steps_done = snapshot.get("STEP", 0)
+    history = snapshot.get("HISTORY", [])
+    if snapshot:
+        for name, part in parts.items():
+            part.load_state_dict(snapshot[name])
+
+    # DDP divides the gradients by the world size. Undo that, and divide by the global batch.
+    scale = dist.get_world_size() / args.global_batch_size
+    generator_losses = []
+    discriminator_losses = []
+    for real, noise in basics.training_loader(train, steps_done, args):
+        basics.seed_from(args.seed, steps_done, dist.get_rank())  # For dropout.
+        real = real.to(device)
+        fake = generator(noise.to(device))
+        loss = discriminator_step(discriminator, discriminator_optimizer, real, fake, scale)
+        discriminator_losses.append(loss)
+        loss = generator_step(discriminator, generator_optimizer, fake, scale)
+        generator_losses.append(loss)
+        average.update_parameters(generator.module)
+        steps_done += 1
+
+        if steps_done % args.eval_every == 0 or steps_done == args.steps:
+            basics.require_finite([*generator.parameters(), *discriminator.parameters()])
+            row = basics.report(
+                steps_done,
+                train_loss=basics.mean_loss(generator_losses),
+                discriminator_loss=basics.mean_loss(discriminator_losses),
+                test_distance=evaluate(average, test, device, args),
+            )
+            history.append(row)
+            snapshot = {name: part.state_dict() for name, part in parts.items()}
+            basics.save_snapshot(snapshot | {"STEP": steps_done, "HISTORY": history}, args, data)
+
+    draw_samples(average, device, args)
+    basics.save(average.module.state_dict(), args.out / "checkpoint.pt")
+    basics.leave()
+
+
+if __name__ == "__main__":
+    parser = basics.Parser(__doc__, steps=1000, rates={"adam": 0.001, "sgd": 0.05})
+    parser.add(
+        "--average_steps", type=basics.count, default=50, help="about how many the average spans"
+    )
+    parser.set_defaults(eval_every=200)
+    main(parser.parse())

@@ -1,0 +1,357 @@
+"""Train on shards that are larger than memory, with the same batches at any number of ranks.
+
+    torchrun --standalone --nproc-per-node 2 stream.py
+
+In each epoch the shards are shuffled and laid end to end, and that line is cut into --lanes. A lane
+is read in order, is shuffled a buffer at a time, and fills the same rows of every batch. A rank
+reads the lanes of its own rows. Where each lane stands follows from the step, so a resume needs no
+state of the reader.
+"""
+
+import gzip
+import io
+import itertools
+import json
+import os
+import random
+import tarfile
+import zlib
+from argparse import Namespace
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from PIL import Image
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.data import DataLoader
+
+import basics
+import sample
+
+OPTIMIZERS = {"adam": torch.optim.Adam, "sgd": torch.optim.SGD}
+TARS = (".tar", ".tar.gz", ".tgz")
+SHARDS = (*TARS, ".jsonl", ".jsonl.gz")
+# Where a sample is, for errors, and its fields: a tar file's bytes by extension, or a JSON object.
+Record = tuple[str, dict[str, Any]]
+
+
+class BadShard(Exception):
+    pass
+
+
+def decode(fields: dict[str, Any], classes: int) -> tuple[torch.Tensor, int]:
+    """Put your own decoding and augmentation here. This makes 784 numbers of a picture or text."""
+    if "text" in fields:
+        label = int(str(fields["label"]))
+        words = [zlib.crc32(word.encode()) % 784 for word in fields["text"].lower().split()]
+        inputs = np.bincount(words, minlength=784).astype(np.float32)
+    else:
+        label = int(fields["cls"])
+        picture = Image.open(io.BytesIO(fields.get("png") or fields.get("jpeg") or fields["jpg"]))
+        inputs = np.array(picture.convert("L").resize((28, 28)), np.float32).ravel() / 255
+    if not 0 <= label < classes:
+        raise ValueError(f"its label is {label}, and --classes is {classes}")
+    return torch.from_numpy(inputs), label
+
+
+def make_model(classes: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(784, 128), nn.GELU(), nn.Linear(128, classes))
+
+
+def decode_record(record: Record, classes: int) -> Any:
+    where, fields = record
+    try:
+        return decode(fields, classes)
+    except (OSError, LookupError, ValueError, TypeError, AttributeError) as error:
+        raise BadShard(f"decode() fails on {where}, with {sorted(fields)}: {error!r}") from error
+
+
+def read_tar(path: Path, start: int, contents: bool) -> Iterator[Record]:
+    """As in WebDataset, neighbouring files whose names agree up to the first dot are one sample."""
+
+    def key_of(member: tarfile.TarInfo) -> str:
+        directory, slash, name = member.name.rpartition("/")
+        return directory + slash + name.partition(".")[0]
+
+    def files(tar: Any) -> Iterator[tarfile.TarInfo]:
+        while member := tar.next():
+            tar.members.clear()  # Or it would keep every header that it has read.
+            is_hidden = member.name.rpartition("/")[2].startswith(".")
+            if not member.isdir() and not is_hidden:
+                yield member
+
+    tar: Any
+    with open(path, "rb") as file, tarfile.open(fileobj=file) as tar:
+        for key, members in itertools.islice(itertools.groupby(files(tar), key_of), start, None):
+            fields = {}
+            for member in members:
+                if not member.isfile():
+                    raise ValueError(f"{member.name} is a link, and not a file")
+                if contents:
+                    fields[member.name[len(key) + 1 :].lower()] = tar.extractfile(member).read()
+            yield f"{key} of {path}", fields
+        # tarfile takes a damaged or missing header for the end. The real end is all zeros.
+        tar.fileobj.seek(tar.offset)
+        if set(tar.fileobj.read(2**20)) != {0}:
+            raise ValueError(f"no sample and no end of the archive at byte {tar.offset}")
+
+
+def read_json_lines(path: Path, start: int) -> Iterator[Record]:
+    opener = gzip.open if path.suffix == ".gz" else open
+    with opener(path, "rt", encoding="utf-8-sig") as file:
+        lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
+        for number, line in itertools.islice(lines, start, None):
+            try:
+                fields = {**json.loads(line)}
+            except (ValueError, TypeError) as error:
+                raise ValueError(f"line {number} is not a JSON object") from error
+            yield f"line {number} of {path}", fields
+
+
+def read_shard(path: Path, start: int = 0, contents: bool = True) -> Iterator[Record]:
+    """Its samples in order, from number `start`."""
+    try:
+        if path.name.endswith(TARS):
+            yield from read_tar(path, start, contents)
+        else:
+            yield from read_json_lines(path, start)
+    except (OSError, EOFError, ValueError, tarfile.TarError, zlib.error) as error:
+        raise BadShard(f"cannot read {path}: {' '.join(str(error).split())}") from error
+
+
+def count_samples(paths: list[Path]) -> list[int]:
+    """The ranks share this work, which a job does once: the snapshot keeps the counts."""
+    counts: list[Any] = []
+    world_size = dist.get_world_size()
+    # In rounds of one shard a rank, so that nobody waits for longer than one shard takes.
+    for first in range(0, len(paths), world_size):
+        found: int | BadShard = 0
+        if first + dist.get_rank() < len(paths):
+            try:
+                found = sum(1 for _ in read_shard(paths[first + dist.get_rank()], contents=False))
+            except BadShard as error:
+                found = error
+        of_ranks: list[Any] = [None] * world_size
+        dist.all_gather_object(of_ranks, found)
+        for each in of_ranks:
+            if isinstance(each, BadShard):
+                raise each
+        counts += of_ranks
+    return counts[: len(paths)]
+
+
+def read_from(shards: list[tuple[Path, int]], start: int) -> Iterator[Record]:
+    """The shards end to end and round again, from sample `start`. Earlier shards stay closed."""
+    for path, count in itertools.cycle(shards):
+        if start < count:
+            left = count - start
+            for record in itertools.islice(read_shard(path, start), left):
+                left -= 1
+                yield record
+            if left:
+                raise BadShard(f"{path} has fewer samples than when the job began")
+        start = max(0, start - count)
+
+
+def read_lane(
+    shards: list[tuple[Path, int]], lane: range, done: int, seed: int, buffer_size: int
+) -> Iterator[Record]:
+    """The samples that `lane` numbers, shuffled a buffer at a time, without the first `done`."""
+    buffers_done, skipped = divmod(done, buffer_size)
+    first = lane.start + buffers_done * buffer_size
+    records = read_from(shards, first)
+    for start in range(first, lane.stop, buffer_size):
+        buffer = list(itertools.islice(records, min(buffer_size, lane.stop - start)))
+        random.Random(hash((seed, start))).shuffle(buffer)
+        del buffer[:skipped]
+        skipped = 0
+        yield from buffer
+        buffer.clear()  # Before the next is read.
+
+
+def own_batches(
+    shards: list[tuple[Path, int]], steps_done: int, args: Namespace
+) -> Iterator[list[Any]]:
+    """This rank's rows of each batch that is left, not yet decoded, and each with its seed."""
+    samples = sum(count for _, count in shards)
+    steps = basics.steps_per_epoch(samples, args)
+    own = basics.share(args.global_batch_size, dist.get_rank())
+    edges = [args.global_batch_size * lane // args.lanes for lane in range(args.lanes + 1)]
+    lanes = [range(start, stop) for start, stop in itertools.pairwise(edges)]  # Their rows.
+    own_lanes = [rows for rows in lanes if set(rows) & set(own)]
+
+    for step in range(steps_done, args.steps):
+        epoch, place = divmod(step, steps)
+        if place == 0 or step == steps_done:
+            seed = hash((args.seed, epoch))
+            chance = random.Random(seed)
+            order = chance.sample(shards, len(shards))
+            offset = chance.randrange(samples)  # So that the tail that fills no batch moves.
+            readers = {}
+            for rows in own_lanes:
+                lane = range(offset + rows.start * steps, offset + rows.stop * steps)
+                readers[rows] = read_lane(order, lane, len(rows) * place, seed, args.buffer_size)
+        batch = []
+        for rows, reader in readers.items():
+            for row in rows:
+                record = next(reader)
+                if row in own:  # Two ranks may share a lane. Both read it, and one decodes.
+                    batch.append(((args.seed, step, row, 0), record))
+        yield batch
+
+
+def held_out_batches(paths: list[Path], args: Namespace) -> Iterator[list[Any]]:
+    """Each rank takes whole shards. Some may get none."""
+    batch_size = len(basics.share(args.global_batch_size, dist.get_rank()))
+    for path in paths[dist.get_rank() :: dist.get_world_size()]:
+        keys = (((args.seed, number), record) for number, record in enumerate(read_shard(path)))
+        while batch := list(itertools.islice(keys, batch_size)):
+            yield batch
+
+
+def decoded(batches: Iterator[list[Any]], args: Namespace) -> DataLoader:
+    """This process reads, so that a shard is opened once. The loader's workers decode."""
+    decoder = basics.Seeded(partial(decode_record, classes=args.classes))
+    return DataLoader(decoder, batch_sampler=batches, num_workers=args.workers)
+
+
+@torch.no_grad()
+def evaluate(
+    module: nn.Module, paths: list[Path], device: torch.device, args: Namespace
+) -> dict[str, float]:
+    basics.share_buffers(module)
+    module.eval()
+    totals = torch.zeros(3, dtype=torch.float64, device=device)
+    # Shards differ in length, so use the bare module: DDP would wait for ranks that have finished.
+    for inputs, labels in decoded(held_out_batches(paths, args), args):
+        logits = module(inputs.to(device))
+        labels = labels.to(device)
+        totals[0] += F.cross_entropy(logits, labels, reduction="sum")
+        totals[1] += (logits.argmax(dim=1) == labels).sum()
+        totals[2] += len(labels)
+    module.train()
+    dist.all_reduce(totals)
+    loss_sum, correct, seen = totals.tolist()
+    return {"test_loss": loss_sum / seen, "test_accuracy": correct / seen, "test_count": int(seen)}
+
+
+def list_shards(given: list[Path]) -> list[Path]:
+    shards = []
+    for path in given:
+        files = sorted(path.rglob("[!.]*")) if path.is_dir() else [path]
+        found = [file for file in files if file.name.endswith(SHARDS) and file.is_file()]
+        if not found:
+            basics.fail(f"{path} is no shard, and has none. Give files of {', '.join(SHARDS)}.")
+        others = [file for file in set(files) - set(found) if not file.is_dir()]
+        if others:
+            basics.say(f"note: {len(others)} files are no shards, such as {min(others)}.")
+        shards += found
+    return list({path.resolve(): path for path in shards}.values())
+
+
+def find_data(args: Namespace) -> tuple[list[Path], list[Path]]:
+    """The training shards, and the held-out ones."""
+    if args.data is None:
+        directory = args.out / "sample_shards"
+        for rank in range(dist.get_world_size()):  # In turn, since nodes may share a disk or not.
+            if rank == dist.get_rank() and os.environ["LOCAL_RANK"] == "0":
+                sample.write_shards("train", directory / "train")
+                sample.write_shards("t10k", directory / "test")
+            dist.barrier()
+        args.data = [directory / "train"]
+        args.test_data = args.test_data or [directory / "test"]
+    shards = list_shards(args.data)
+    test = list_shards(args.test_data) if args.test_data else shards[-1:]
+    held_out = {path.resolve() for path in test}
+    train = [path for path in shards if path.resolve() not in held_out]
+    if not train:
+        basics.fail(f"{test[-1]} is held out, and no shard is left. Give more, or --test_data.")
+    basics.say(f"{len(train)} shards to train on | {len(test)} held out, from {test[0]}")
+    return train, test
+
+
+def describe(paths: list[Path]) -> str:
+    """By the shards' names and sizes, which every node must agree on."""
+    names_and_sizes = repr([(path.name, path.stat().st_size) for path in paths])
+    description = f"{len(paths)} shards with checksum {zlib.crc32(names_and_sizes.encode()):08x}"
+    of_ranks: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(of_ranks, description)
+    if len(set(of_ranks)) > 1:
+        basics.fail("the nodes see different shards. Give every node all of them.")
+    return description
+
+
+def main(args: Namespace) -> None:
+    device = basics.ddp_setup(args)
+    train, test = find_data(args)
+    data = describe([*train, *test])
+
+    basics.seed_from(args.seed)
+    module = make_model(args.classes).to(device)
+    model = DDP(module, device_ids=None if device.type == "cpu" else [device.index])
+    basics.warm_up(model, torch.zeros(2, 784, device=device))
+    optimizer = OPTIMIZERS[args.optimizer](module.parameters(), lr=args.lr)
+
+    snapshot = basics.load_snapshot(args, data)
+    steps_done = snapshot.get("STEP", 0)
+    history = snapshot.get("HISTORY", [])
+    counts = snapshot.get("COUNTS") or count_samples([*train, *test])
+    if snapshot:
+        module.load_state_dict(snapshot["MODEL_STATE"])
+        optimizer.load_state_dict(snapshot["OPTIMIZER_STATE"])
+    shards = list(zip(train, counts[: len(train)], strict=True))
+    if sum(counts[len(train) :]) == 0:
+        raise BadShard(f"{test[0]} has no samples to score")
+
+    # DDP divides the gradients by the world size. Undo that, and divide by the global batch.
+    scale = dist.get_world_size() / args.global_batch_size
+    losses = []
+    for inputs, labels in decoded(own_batches(shards, steps_done, args), args):
+        basics.seed_from(args.seed, steps_done, dist.get_rank())  # For dropout.
+        loss = F.cross_entropy(model(inputs.to(device)), labels.to(device), reduction="sum") * scale
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.detach())
+        steps_done += 1
+
+        if steps_done % args.eval_every == 0 or steps_done == args.steps:
+            basics.require_finite(module.parameters())
+            scores = evaluate(module, test, device, args)
+            history.append(basics.report(steps_done, train_loss=basics.mean_loss(losses), **scores))
+            snapshot = {
+                "STEP": steps_done,
+                "HISTORY": history,
+                "COUNTS": counts,
+                "MODEL_STATE": module.state_dict(),
+                "OPTIMIZER_STATE": optimizer.state_dict(),
+            }
+            basics.save_snapshot(snapshot, args, data)
+
+    basics.save(module.state_dict(), args.out / "checkpoint.pt")
+    basics.leave()
+
+
+def arguments() -> basics.Parser:
+    parser = basics.Parser(__doc__, steps=200, rates={"adam": 0.003, "sgd": 0.1})
+    paths: dict[str, Any] = {"type": Path, "nargs": "+", "action": "extend"}
+    parser.add("--data", help="shards, or directories of them; else the sample", **paths)
+    parser.add("--test_data", help="held-out shards; else the last of --data", **paths)
+    parser.add("--classes", type=basics.count, default=10, help="labels are numbers below this")
+    parser.add("--lanes", type=basics.count, default=6, help="places that a batch is read from")
+    parser.add("--buffer_size", type=basics.count, default=500, help="samples shuffled in a lane")
+    return parser
+
+
+if __name__ == "__main__":
+    try:
+        main(arguments().parse())
+    except BadShard as error:
+        # From a loader's worker it arrives with a traceback before it.
+        basics.fail(f"{str(error).splitlines()[-1]}. Mend it, or leave it out.")
