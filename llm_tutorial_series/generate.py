@@ -7,9 +7,10 @@ from argparse import Namespace
 from collections.abc import Iterator
 
 import torch
+from torch import nn
 
 import recipe
-from llama import Cache, Config, Llama
+from llama import Cache
 from support.language import exported_model, initialise, read_model
 from support.runtime import (
     Once,
@@ -25,11 +26,11 @@ from support.runtime import (
 
 
 @torch.no_grad()
-def generate(model: Llama, prompt: list[int], choices: int, args: Namespace) -> Iterator[int]:
+def generate(model: nn.Module, prompt: list[int], choices: int, args: Namespace) -> Iterator[int]:
     """`choices` is the number of tokens that the tokenizer knows. A model may have more rows."""
     cache: Cache = {}  # So each step computes only its own token.
     new = prompt
-    device = model.norm.weight.device
+    device = next(model.parameters()).device
     generator = torch.Generator().manual_seed(args.seed)
     for _ in range(args.tokens):
         logits = model(torch.tensor([new]).to(device), cache=cache)[0, -1, :choices].cpu().double()
@@ -43,7 +44,7 @@ def generate(model: Llama, prompt: list[int], choices: int, args: Namespace) -> 
 
 @one_line_errors
 def main(args: Namespace) -> None:
-    source = read_model(exported_model(args.run), recipe.ARCHITECTURE)
+    source = read_model(exported_model(args.run), recipe.ARCHITECTURE, recipe.MIXTRAL)
     device = single_device(args.device)
     tokenizer = source.tokenizer
     prompt = tokenizer.encode_prompts([args.prompt])[0]
@@ -54,7 +55,7 @@ def main(args: Namespace) -> None:
             "--tokens."
         )
     with torch.device("meta"):
-        model = Llama(Config(**source.shape))
+        model = source.architecture.build(source.shape)
     if device.type == "cpu":
         require_memory(
             sum(weight.nbytes for weight in model.parameters()), "the model", "Use an accelerator."

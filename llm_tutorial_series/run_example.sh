@@ -15,5 +15,7 @@ fitting=()
 ((processes <= 4)) || fitting+=(--global_batch_size $((4 * processes)))
 [[ $script != tensor_parallel.py ]] || ((processes % 2 == 0)) || fitting+=(--tp 1)
 [[ $script != pipeline.py ]] || ((processes % 2 == 0)) || fitting+=(--pp 1)
+[[ $script != context_parallel.py ]] || ((processes % 2 == 0)) || fitting+=(--cp 1)
+[[ $script != expert_parallel.py ]] || ((processes % 2 == 0)) || fitting+=(--ep 1)
 ((${#fitting[@]} == 0)) || echo "With $processes processes, the defaults are ${fitting[*]}."
 launch "$processes" ${fitting[@]+"${fitting[@]}"}

@@ -3,12 +3,12 @@
 That is the model's files, tokens, the layout of the ranks, sharded snapshots and the export.
 """
 
-from .architecture import Architecture
+from .architecture import Architecture, Sparsity
 from .data_paths import Paths
 from .export import export_model, exported_model
 from .first_values import initialise
 from .gradient_norm import norm_over_all_ranks
-from .layouts import Layout, check_layout, stage_layers
+from .layouts import Dimension, Layout, check_layout, stage_layers
 from .llama_config import PRESETS
 from .loading import load_text, tokenise_only
 from .memory_plan import fit_in_memory, print_memory_plan

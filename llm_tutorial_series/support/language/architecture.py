@@ -2,12 +2,14 @@
 
 import dataclasses
 import re
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from ..runtime import UsageError
+from .layouts import Layout
 
 
 class Counts(NamedTuple):
@@ -18,15 +20,30 @@ class Counts(NamedTuple):
     trained: int
 
 
+class Sparsity(NamedTuple):
+    """How a layer differs from a Llama's, for the estimates of arithmetic and memory."""
+
+    unused_weights: int = 0  # By any one token.
+    absent_weights: int = 0  # Those that a rank never gathers.
+    more_activations: int = 0  # The numbers that are kept for each token.
+
+
 @dataclasses.dataclass
 class Architecture:
-    """The model's class and its config's, and the three tables at the top of llama.py."""
+    """The model's class and its config's, and the tables at the top of the model's file."""
 
     model: Any
     config: Any
     families: dict[str, dict[str, Any]]
     settings: dict[str, Any]
     fingerprints: dict[str, list[float]]
+    # The model's own sizes, for the small model that a fingerprint is taken of.
+    small_shape: dict[str, Any] = dataclasses.field(default_factory=dict)
+    sparsity: Callable[[dict[str, Any], Layout], Sparsity] = lambda _shape, _layout: Sparsity()
+
+    @property
+    def file(self) -> str:
+        return f"{self.model.__module__}.py"
 
     @property
     def config_fields(self) -> list[str]:

@@ -1,6 +1,5 @@
 """Write OUT/model in Hugging Face's format, a layer at a time, so that no rank holds it all."""
 
-import itertools
 import json
 import logging
 import shutil
@@ -49,23 +48,22 @@ def export_model(weights: Any, source: Source, out: RunDirectory, step: int) -> 
             temporary.mkdir()
         own = {name: dtypes[name].itemsize * tensor.numel() for name, tensor in tensors.items()}
         held = gather(own, timeout)
-        parts = list(dict.fromkeys(map(part_of, itertools.chain(*held))))
-        files = {
-            part: f"model-{n:05}-of-{len(parts):05}.safetensors" for n, part in enumerate(parts, 1)
-        }
-        for part in dict.fromkeys(map(part_of, tensors)):
-            names = [name for name in tensors if part_of(name) == part]
+        parts = divide_into_files(held)
+        files = {}
+        for number, ((_, holders), names) in enumerate(parts.items(), 1):
+            file = f"model-{number:05}-of-{len(parts):05}.safetensors"
+            files |= dict.fromkeys(map(hub_name, names), file)
+            if dist.get_rank() not in holders:
+                continue
             # Every rank with a slice helps to gather it, and the first of them writes it.
             whole = {hub_name(name): gathered(tensors[name]).to(dtypes[name]) for name in names}
-            if dist.get_rank() == next(
-                rank for rank, theirs in enumerate(held) if names[0] in theirs
-            ):
-                save_file(whole, temporary / files[part], metadata={"format": "pt"})
-                sync(temporary / files[part])
+            if dist.get_rank() == holders[0]:
+                save_file(whole, temporary / file, metadata={"format": "pt"})
+                sync(temporary / file)
         gather(None, timeout)
         if out.writer:
             sizes = {name: size for theirs in held for name, size in theirs.items()}
-            index = {"weight_map": {hub_name(name): files[part_of(name)] for name in sizes}}
+            index = {"weight_map": files}
             metadata = {"total_size": sum(sizes.values()), "step": step}
             describe(temporary, source, index | {"metadata": metadata}, dtype)
         # Checksumming the files may outlast the timeout, which once_per_node allows.
@@ -77,6 +75,18 @@ def export_model(weights: Any, source: Source, out: RunDirectory, step: int) -> 
             f"cannot write {model} ({error}). Make room there, and run this again."
         ) from error
     say(f"The model is in {model}.")
+
+
+def divide_into_files(held: list[dict[str, int]]) -> dict[tuple[str, tuple[int, ...]], list[str]]:
+    """A file has the tensors of one layer that the same ranks hold. `held` has each rank's."""
+    holders: dict[str, list[int]] = {}
+    for rank, names in enumerate(held):
+        for name in names:
+            holders.setdefault(name, []).append(rank)
+    files: dict[tuple[str, tuple[int, ...]], list[str]] = {}
+    for name, ranks in holders.items():
+        files.setdefault((part_of(name), tuple(ranks)), []).append(name)
+    return files
 
 
 def gathered(weight: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""The presets, and Hugging Face's config.json as the fields of llama.Config."""
+"""The presets, and Hugging Face's config.json as the fields of a model's Config."""
 
 import json
 from pathlib import Path
@@ -28,9 +28,12 @@ LLAMA_3 = ("factor", "low_freq_factor", "high_freq_factor", "original_max_positi
 MOST_LAYERS = 1000
 
 
-def preset_config(name: str) -> dict[str, Any]:
-    config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": 256}
-    config |= {"tie_word_embeddings": False, "rms_norm_eps": 1e-5, "rope_theta": 10_000.0}
+def preset_config(name: str, architecture: Architecture) -> dict[str, Any]:
+    """Of the architecture's first family."""
+    family, implied = next(iter(architecture.families.items()))
+    config = {"architectures": [f"{family.title()}ForCausalLM"], "model_type": family} | implied
+    config |= {"vocab_size": 256, "tie_word_embeddings": False}
+    config |= {"rms_norm_eps": 1e-5, "rope_theta": 10_000.0}
     config |= {"max_position_embeddings": 131_072, "bos_token_id": 0, "eos_token_id": 0}
     return config | dict(zip(SIZES, PRESETS[name], strict=True))
 
@@ -57,7 +60,8 @@ def shape_of(config: dict[str, Any], where: object, architecture: Architecture) 
 
     def refuse(key: str, value: Any, wanted: Any) -> UsageError:
         return UsageError(
-            f"{where} has {key} {json.dumps(value)[:80]}, but llama.py supports only {wanted}."
+            f"{where} has {key} {json.dumps(value)[:80]}, but {architecture.file} supports only "
+            f"{wanted}."
         )
 
     def number(key: str, value: Any, kind: Any = int) -> Any:
@@ -104,4 +108,9 @@ def shape_of(config: dict[str, Any], where: object, architecture: Architecture) 
         ),
         "rope_scaling": scaling,
     }
-    return {key: config[key] for key in architecture.config_fields if key in config} | shape
+    shape = {key: config[key] for key in architecture.config_fields if key in config} | shape
+    try:
+        architecture.config(**shape)
+    except ValueError as error:  # From the config's own checks.
+        raise UsageError(f"in {where}, {error}.") from error
+    return shape

@@ -24,16 +24,18 @@ LOADED_LATER = 130e6  # PyTorch's kernels, which are not in memory until they ru
 
 
 def activation_bytes(
-    shape: dict[str, Any], layout: Layout, stage: int, layers: int, args: Namespace
+    source: Source, layout: Layout, stage: int, layers: int, args: Namespace
 ) -> tuple[float, float]:
     """Those of all the micro-batches that a stage has under way, and those of one layer."""
+    shape = source.shape
     width = shape["hidden_size"]
     number_size = 2 if args.precision == "bf16" else 4
-    tokens = layout.rows(args) // layout.microbatches * args.seq_len
+    tokens = layout.rows(args) // layout.microbatches * args.seq_len // layout.sequence_parts
 
     # For each token, a layer keeps the values of its norms, its attention and its feed-forward.
     heads = 2 * (shape["num_attention_heads"] + shape["num_key_value_heads"]) * shape["head_dim"]
     split_by_tp = 4 * width + heads + 4 * shape["intermediate_size"]
+    split_by_tp += source.architecture.sparsity(shape, layout).more_activations
     one_layer = number_size * tokens * (2 * width + split_by_tp / layout.tp)
     if args.checkpoint_activations:
         kept = layers * number_size * tokens * width / layout.tp
@@ -77,9 +79,10 @@ def stage_bytes(source: Source, layout: Layout, stage: int, args: Namespace) -> 
         gathered = stage_weights * (number_size + 4) + 2 * layer * 4
         gradients = trained if layout.accumulate > 1 else 0
     else:
+        layer -= source.architecture.sparsity(shape, layout).absent_weights
         gathered = (2 * layer + table_weights) * number_size + (3 * layer + table_weights) * 4
 
-    activations, one_layer = activation_bytes(shape, layout, stage, layers, args)
+    activations, one_layer = activation_bytes(source, layout, stage, layers, args)
     if not layout.pipeline_schedule and layout.accumulate == 1:
         # Gradients are made as activations are freed, so only the larger counts.
         if activations > trained + one_layer:
@@ -101,7 +104,7 @@ def stage_bytes(source: Source, layout: Layout, stage: int, args: Namespace) -> 
 def print_memory_plan(layout: Layout, architecture: Architecture, args: Namespace) -> None:
     """A world size of 0 stands for torchrun's, or else the fewest ranks that the layout needs."""
     if layout.world_size == 0:
-        fewest = layout.replicas * layout.tp * layout.pp
+        fewest = math.prod(layout.sizes.values())
         layout = layout._replace(world_size=int(os.environ.get("WORLD_SIZE", fewest)))
     source = read_config(args.model, architecture)
     check_layout(layout, source.shape, args)

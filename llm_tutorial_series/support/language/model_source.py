@@ -89,7 +89,10 @@ def locate(model: str, *patterns: str) -> Path:
 
 def read_config(model: str, architecture: Architecture) -> Source:
     """Without its tokenizer and its weights."""
-    config = preset_config(model) if model in PRESETS else read_json(locate(model) / "config.json")
+    if model in PRESETS:
+        config = preset_config(model, architecture)
+    else:
+        config = read_json(locate(model) / "config.json")
     shape = shape_of(config, f"the config of {model}", architecture)
     return Source(config, shape, architecture=architecture)
 
@@ -124,13 +127,13 @@ def find_weights(source: Source, directory: Path, edited: bool) -> dict[str, Pat
 
 
 def is_edited_since(source: Source, ours: list[float]) -> bool:
-    """Whether llama.py computes something other than the code that wrote the config."""
+    """Whether the model computes something other than the code that wrote the config."""
     stock = source.architecture.fingerprints.get(family_of(source.config))
     return not same_fingerprint(ours, source.config.get("fingerprint", stock))
 
 
 def describe_in_config(source: Source, ours: list[float]) -> None:
-    """Make the config, which the export gets, true of what llama.py computes."""
+    """Make the config, which the export gets, true of what the model computes."""
     architecture = source.architecture
     config = source.config
     family = family_of(config)
@@ -142,9 +145,9 @@ def describe_in_config(source: Source, ours: list[float]) -> None:
         config["architectures"] = ["EditedForCausalLM"]
         config["fingerprint"] = ours
         say(
-            f"note: llama.py does not compute the stock {family}. The export will have the "
-            f"model_type {config['model_type']}, which generate.py reads and transformers does "
-            f"not. Its fingerprint is {ours}."
+            f"note: {architecture.file} does not compute the stock {family}. The export will have "
+            f"the model_type {config['model_type']}, which generate.py reads and transformers "
+            f"does not. Its fingerprint is {ours}."
         )
 
 
@@ -175,20 +178,24 @@ def require_room_for_export(source: Source, args: Namespace) -> None:
     )
 
 
-def read_model(model: str | Path, architecture: Architecture) -> Source:
-    """In one process, to use a model as it is."""
+def read_model(model: str | Path, architecture: Architecture, *others: Architecture) -> Source:
+    """In one process, to use a model as it is. One of `others` is taken if it has its family."""
     name = str(model.absolute()) if isinstance(model, Path) else model
-    locate(name)  # A preset has no weights to read.
+    config = read_json(locate(name) / "config.json")  # A preset has no weights to read.
+    architecture = next(
+        (each for each in others if family_of(config) in each.families), architecture
+    )
+    file = architecture.file
     source = read_config(name, architecture)
     directory = locate(name, *COMPANIONS, *WEIGHTS)
     edited = is_edited_since(source, fingerprint(architecture, source.shape))
     if edited and "fingerprint" in source.config:
         raise UsageError(
-            f"{model} was trained with an edited llama.py, and this one computes something else. "
-            "Use generate.py beside the llama.py that trained it."
+            f"{model} was trained with an edited {file}, and this one computes something else. "
+            f"Use generate.py beside the {file} that trained it."
         )
     if edited:
-        note(f"llama.py has been edited, and does not compute the stock model that is in {model}.")
+        note(f"{file} has been edited, and does not compute the stock model that is in {model}.")
     add_tokenizer(source, directory)
     source.files = find_weights(source, directory, edited)
     return source

@@ -56,7 +56,7 @@ def fingerprint_of(model: Callable[[torch.Tensor], Any], state: dict[str, Any]) 
 def fingerprint(architecture: Architecture, shape: dict[str, Any]) -> list[float]:
     """Of a small model with the options of `shape`. Dropout and first weights do not count."""
     try:
-        model = architecture.build(shape | SMALL_SHAPE).eval()
+        model = architecture.build(shape | SMALL_SHAPE | architecture.small_shape).eval()
         return fingerprint_of(model, model.state_dict())
     except Exception:  # No stock model fails at this size, but an edit with fixed sizes may.
         return []
@@ -66,9 +66,9 @@ def unused_weights(architecture: Architecture, shape: dict[str, Any]) -> list[st
     """Those that are not frozen, but that the loss of a small model does not depend on."""
     tokens = torch.arange(64).unsqueeze(0)
     try:
-        model = architecture.build(shape | SMALL_SHAPE)
+        model = architecture.build(shape | SMALL_SHAPE | architecture.small_shape)
         weights = {name: w for name, w in model.named_parameters() if w.requires_grad}
-        loss = model(tokens, tokens)
+        loss = model(tokens, tokens)[0]  # A model may return more after it.
         grads = torch.autograd.grad(loss, list(weights.values()), allow_unused=True)
     except Exception:  # As above.
         return []

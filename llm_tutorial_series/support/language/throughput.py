@@ -28,15 +28,16 @@ PEAKS = {
 FEWEST_TOKENS = 2048  # In smaller passes, a large accelerator mostly waits for Python.
 
 
-def flops_per_step(source: Source, args: Namespace) -> float:
+def flops_per_step(source: Source, layout: Layout, args: Namespace) -> float:
     """By the usual convention for MFU: attention counts in full, and recomputation does not."""
     shape = source.shape
     counts = source.counts
     only_looked_up = shape["vocab_size"] * shape["hidden_size"]
     if shape["tie_word_embeddings"]:
         only_looked_up = 0
+    unused = source.architecture.sparsity(shape, layout).unused_weights * shape["num_hidden_layers"]
     # Two for each weight in the forward pass, two for its input's gradient, and two for its own.
-    matrices = (4 + 2 * counts.trained / counts.total) * (counts.total - only_looked_up)
+    matrices = (4 + 2 * counts.trained / counts.total) * (counts.total - only_looked_up - unused)
     query_width = shape["num_attention_heads"] * shape["head_dim"]
     attention = 12 * shape["num_hidden_layers"] * query_width * args.seq_len
     return (matrices + attention) * args.seq_len * args.global_batch_size

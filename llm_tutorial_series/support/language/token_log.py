@@ -58,7 +58,7 @@ class TokenLog:
         device: torch.device,
         source: Source | None = None,
     ) -> None:
-        self.flops_per_step = flops_per_step(source, out.args) if source else None
+        self.flops_per_step = flops_per_step(source, layout, out.args) if source else None
         self.peak_tflops = peak_tflops(device, out.args) if source else None
         # To export an earlier snapshot changes no record of the later steps.
         newest = max(complete_snapshots(out.path / "snapshots"), default=0)
@@ -124,7 +124,8 @@ class TokenLog:
                 {"step": step} | {f"step/{name}": value for name, value in values.items()}, "step"
             )
 
-    def evaluation(self, loss_sum: float, tokens: int) -> None:
+    def evaluation(self, loss_sum: float, tokens: int, **more: Any) -> None:
+        """`more` are further values for the line of metrics.jsonl."""
         divergence = self.out.divergence
         if not math.isfinite(loss_sum):
             raise UsageError(f"the held-out loss is not finite. {divergence.advice()}")
@@ -140,6 +141,7 @@ class TokenLog:
         )
         last_evaluated = progress.history[-1]["step"] if progress.history else 0
         row |= self.arithmetic(progress.step - last_evaluated, progress.seconds)
+        row |= more
         if self.writer:
             self.out.begin(Progress(history=progress.history))
             append_row(self.out.path / "metrics.jsonl", row)

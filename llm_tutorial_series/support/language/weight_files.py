@@ -56,6 +56,7 @@ def read_slice(files: dict[str, Path], name: str, slices: Any = ...) -> torch.Te
 def check_tensors(files: dict[str, Path], model: torch.nn.Module, may_lack: bool) -> None:
     """The model must use every tensor in the files. If `may_lack`, it may have more."""
     directory = min(files.values()).parent
+    code = f"{type(model).__module__}.py"
     wanted = {hub_name(name): tensor for name, tensor in model.state_dict().items()}
     for name in files:
         if name in wanted:
@@ -68,12 +69,12 @@ def check_tensors(files: dict[str, Path], model: torch.nn.Module, may_lack: bool
                 )
         elif not name.endswith(".inv_freq"):  # Old files hold these, which follow from the config.
             raise UsageError(
-                f"{files[name]} has {name}, which llama.py would not use with that config.json."
+                f"{files[name]} has {name}, which {code} would not use with that config.json."
             )
     if lacking := [name for name in wanted if name not in files]:
         if not may_lack:
             raise UsageError(f"the files in {directory} lack {lacking[0]}. Check its config.json.")
-        say(f"note: {directory} lacks {some_names(lacking)}, which start as llama.py says.")
+        say(f"note: {directory} lacks {some_names(lacking)}, which start as {code} says.")
 
 
 def check_tensor(files: dict[str, Path], name: str, wanted: torch.Tensor) -> None:

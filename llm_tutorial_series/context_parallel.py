@@ -1,0 +1,332 @@
+"""Lesson 5: lesson 2, with each sequence split over --cp ranks, for long contexts.
+
+    torchrun --standalone --nproc-per-node 2 context_parallel.py --cp 2
+
+SIGTERM, SIGINT or SIGUSR1 makes it save, and exit with status 75. The same command carries on.
+"""
+
+from argparse import Namespace
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+import recipe
+from all_to_all import all_to_all
+from llama import Attention, Config, Llama
+from support.language import (
+    Batch,
+    Dimension,
+    Layout,
+    Mixture,
+    ShardedSnapshots,
+    TokenLog,
+    TokenProgress,
+    check_layout,
+    claim_shared_directory,
+    export_model,
+    fetch_model,
+    fit_in_memory,
+    initialise,
+    load_text,
+    note_waste,
+    open_config,
+    print_memory_plan,
+    tokenise_only,
+)
+from support.runtime import (
+    Parser,
+    StopVote,
+    UsageError,
+    count,
+    local_device,
+    one_line_errors,
+    process,
+    restart_safe_store,
+    seed_from,
+    torchrun_layout,
+)
+
+
+def ddp_setup(device: torch.device, timeout: timedelta) -> None:
+    process.exit_with_launcher()
+    process.set_backend_environment()
+    process.tune_process_for_cpu(device)
+    # The device comes first: a group that is made before it would put every process on device 0.
+    if device.type != "cpu":
+        torch.accelerator.set_device_index(device.index)
+    backend = dist.get_default_backend_for_device(device)
+    # Not the default env://, whose store still lists the dead workers after a restart.
+    store, rank, world_size = restart_safe_store(timeout, device.type)
+    # Bind the group to this device. Otherwise the backend has to guess which one it uses.
+    bound = None if device.type == "cpu" else device
+    dist.init_process_group(
+        backend, store=store, rank=rank, world_size=world_size, timeout=timeout, device_id=bound
+    )
+
+
+def build_mesh(device: torch.device, sizes: dict[str, int], timeout: timedelta) -> DeviceMesh:
+    """The ranks as a grid. Its last dimension stays within a node, where links are fastest."""
+    mesh = init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    # The mesh's groups do not inherit the timeout, and would wait half an hour for a frozen rank.
+    for group in mesh.get_all_groups():
+        group.set_timeout(timeout)
+    return mesh
+
+
+def own_part(sequences: torch.Tensor, cp: int) -> torch.Tensor:
+    """Neighbouring ranks get the same sequences, and each keeps a stretch of their tokens."""
+    return sequences.chunk(cp, dim=1)[dist.get_rank() % cp]
+
+
+def swap(x: torch.Tensor, split: int, join: int, group: dist.ProcessGroup) -> torch.Tensor:
+    """Send each rank a part of dimension `split`, and join what arrives along dimension `join`."""
+    parts = torch.stack(x.chunk(group.size(), dim=split))
+    one_each = [1] * group.size()
+    arrived = all_to_all(parts, one_each, one_each, group)
+    return torch.cat(arrived.unbind(), dim=join)
+
+
+def split_sequences(model: Llama, group: dist.ProcessGroup) -> None:
+    """Only attention looks at other tokens. There, a rank has all tokens, but only some heads.
+
+    RoPE comes between the two swaps, so it sees each token at its true position.
+    """
+    tokens = 1  # The dimensions of an activation.
+    heads = 2
+
+    def to_own_heads(_module: nn.Module, _inputs: Any, output: torch.Tensor) -> torch.Tensor:
+        return swap(output, split=heads, join=tokens, group=group)
+
+    def to_own_tokens(_module: nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+        return swap(inputs[0], split=tokens, join=heads, group=group)
+
+    for attention in model.modules():
+        if isinstance(attention, Attention):
+            attention.q_proj.register_forward_hook(to_own_heads)
+            attention.k_proj.register_forward_hook(to_own_heads)
+            attention.v_proj.register_forward_hook(to_own_heads)
+            attention.o_proj.register_forward_pre_hook(to_own_tokens)
+
+
+@torch.no_grad()
+def check_split(config: Config, group: dist.ProcessGroup, device: torch.device) -> None:
+    """After an edit, the model may need what a rank no longer has. Try the split on a small one."""
+    layers = min(8, config.num_hidden_layers)
+    small = replace(config, vocab_size=64, hidden_size=32, intermediate_size=32, head_dim=8)
+    torch.manual_seed(0)
+    model = Llama(replace(small, num_hidden_layers=layers)).eval()
+    for weight in model.parameters():
+        nn.init.normal_(weight, std=0.3)  # A weight that starts at zero would hide its module.
+    model.to(device)
+    tokens = torch.randint(64, (2, 8 * group.size())).to(device)
+
+    expected = own_part(model(tokens), group.size())
+    split_sequences(model, group)
+    found = model(own_part(tokens, group.size()))
+    error = (found - expected).abs().max()
+    dist.all_reduce(error, dist.ReduceOp.MAX)
+    if error > 1e-3:
+        raise UsageError(
+            "this model gives other logits when its sequences are split. Use positions and other "
+            "tokens only between q_proj and o_proj, and there keep heads apart. Or use lesson 2."
+        )
+
+
+def must_divide(shape: dict[str, Any], args: Namespace) -> dict[str, int]:
+    heads = shape["num_key_value_heads"]
+    return {
+        f"the model's {heads} key-value heads": heads,
+        f"--seq_len {args.seq_len}": args.seq_len,
+    }
+
+
+def shard(model: Llama, mesh: DeviceMesh, args: Namespace) -> None:
+    """Each rank keeps a shard of every weight. A layer is all-gathered only while it computes."""
+    ranks = mesh["replica", "shard"] if args.replicas > 1 else mesh["shard"]
+    precision = MixedPrecisionPolicy(
+        param_dtype=recipe.DTYPES[args.precision], reduce_dtype=torch.float32
+    )
+    for layer in model.layers.values():
+        fully_shard(layer, mesh=ranks, mp_policy=precision)
+    # What is left: the embedding, last norm and head.
+    fully_shard(model, mesh=ranks, mp_policy=precision)
+
+
+def train_step(
+    model: Any, optimizer: torch.optim.Optimizer, batch: Batch, args: Namespace
+) -> tuple[float, float]:
+    """Returns the sum of the tokens' losses, and the norm of the gradient."""
+    total = torch.zeros(1, device=batch.device)
+    for number, (inputs, targets) in enumerate(batch.pieces, 1):
+        # Replicas add up their gradients only in the step's last pass.
+        model.set_requires_all_reduce(number == len(batch.pieces))
+        loss = model(own_part(inputs, args.cp), own_part(targets, args.cp))
+        # FSDP divides the gradients by the world size, which includes --cp. Undo that, and divide
+        # by the step's tokens instead, because the ranks have different numbers of them.
+        scale = dist.get_world_size() / batch.tokens
+        (loss * scale).backward()
+        total += loss.detach()
+    grads = [weight.grad for weight in model.parameters() if weight.grad is not None]
+    partial_norm: Any = nn.utils.get_total_norm(grads)  # A DTensor, with this rank's part.
+    norm = partial_norm.full_tensor()
+    if args.clip:
+        nn.utils.clip_grads_with_norm_(model.parameters(), args.clip, norm)
+    optimizer.step()
+    optimizer.zero_grad()
+    dist.all_reduce(total)
+    return total.item(), norm.item()
+
+
+@torch.no_grad()
+def evaluate(
+    model: Llama, batches: Iterable[Batch], cp: int, stop_if_signalled: Callable[[], None]
+) -> float:
+    """The sum of the held-out tokens' losses."""
+    model.eval()
+    total = 0.0
+    # Every forward pass is a collective, so a rank without text gets rows of padding.
+    for batch in batches:
+        parts = [(own_part(inputs, cp), own_part(targets, cp)) for inputs, targets in batch.pieces]
+        losses = torch.cat([model(inputs, targets) for inputs, targets in parts])
+        dist.all_reduce(losses)
+        total += losses.sum().item()
+        stop_if_signalled()
+    model.train()
+    return total
+
+
+def layout_from_flags(world_size: int, args: Namespace) -> Layout:
+    context = Dimension("cp", args.cp, "parts of a sequence", must_divide, splits_sequences=True)
+    return Layout(world_size, replicas=args.replicas, accumulate=args.accumulate, extra=context)
+
+
+def set_up(args: Namespace) -> torch.device:
+    local_rank, local_world_size = torchrun_layout()
+    device = local_device(args.device, local_rank, local_world_size)
+    ddp_setup(device, timedelta(seconds=args.timeout))
+    return device
+
+
+def build(config: Config, layout: Layout, device: torch.device, args: Namespace) -> Llama:
+    """The weights have memory, but no values yet."""
+    sizes = {"replica": layout.replicas, "shard": layout.shards}
+    mesh = build_mesh(device, sizes, timedelta(seconds=args.timeout))
+    with torch.device("meta"):  # Shapes without memory.
+        model = Llama(config, recompute=args.checkpoint_activations)
+    if args.cp > 1:
+        # The same ranks, seen as another grid. The weights are still sharded over all of them.
+        sizes = {"batch": layout.data_parallel_size, "context": args.cp}
+        group = build_mesh(device, sizes, timedelta(seconds=args.timeout)).get_group("context")
+        check_split(config, group, device)
+        split_sequences(model, group)
+    if args.compile:
+        for layer in model.layers.values():
+            layer.compile()
+    shard(model, mesh, args)
+    model.to_empty(device=device)
+    return model
+
+
+def run_steps(
+    model: Llama,
+    optimizer: torch.optim.Optimizer,
+    train_data: Mixture,
+    test_data: Mixture,
+    progress: TokenProgress,
+    snapshots: ShardedSnapshots,
+    log: TokenLog,
+    vote: StopVote,
+    args: Namespace,
+) -> None:
+    def stop_if_signalled() -> None:
+        if vote.should_stop():
+            snapshots.save(progress)
+            vote.exit(progress)
+
+    vote.begin_step()  # From here on, a signal takes effect only in stop_if_signalled().
+    while True:
+        # First, so that a resume finishes an evaluation that was interrupted.
+        if progress.evaluation_is_due(args):
+            loss = evaluate(model, test_data.in_order(), args.cp, stop_if_signalled)
+            log.evaluation(loss, test_data.tokens)
+        if progress.step >= args.steps:
+            break
+        batch = train_data.shuffled(progress.sequences)
+        if batch.tokens == 0:  # Its prompts fill every sequence, so there is nothing to learn.
+            progress.sequences += args.global_batch_size
+            continue
+        # So a resume draws the same dropout, and each rank its own.
+        seed_from(batch.device, args.seed, progress.step, dist.get_rank())
+        rate = recipe.set_learning_rate(optimizer, progress.step, args)
+        loss, norm = train_step(model, optimizer, batch, args)
+        progress.advance(args.global_batch_size, batch.tokens, loss)
+        log.step(loss, batch.tokens, rate, norm)
+        if progress.step % args.save_every_steps == 0 or progress.step == args.steps:
+            snapshots.save(progress, in_background=progress.step < args.steps)
+        stop_if_signalled()
+
+
+@one_line_errors
+def main(args: Namespace) -> None:
+    if args.plan is not None:
+        print_memory_plan(layout_from_flags(args.plan, args), recipe.ARCHITECTURE, args)
+        return
+    if args.tokenise_only:
+        tokenise_only(recipe.ARCHITECTURE, args)
+        return
+    vote = StopVote()  # From here on, a signal means save and stop.
+    device = set_up(args)
+    vote.join(args.timeout)
+
+    out = claim_shared_directory(args)
+    source = open_config(args, recipe.ARCHITECTURE)
+    layout = layout_from_flags(dist.get_world_size(), args)
+    check_layout(layout, source.shape, args)
+    fit_in_memory(source, layout, device, args)
+    model = build(Config(**source.shape), layout, device, args)
+
+    fetch_model(source, args)
+    train_data, test_data, facts = load_text(source.tokenizer, layout, device, args)
+    note_waste(layout, device, test_data, args)
+    if args.lr is None:
+        args.lr = recipe.usual_rate(source.shape["hidden_size"], source.pretrained, args)
+    optimizer = recipe.build_optimizer(list(model.parameters()), args)
+    snapshots = ShardedSnapshots(out, model, optimizer, facts | {"shape": source.shape})
+    progress = snapshots.load_newest()
+    initialise(model, source, args.seed, resumed=progress.step > 0, timeout=args.timeout)
+
+    log = TokenLog(out, progress, layout, device, source)
+    if args.evaluate_only:
+        loss = evaluate(model, test_data.in_order(), args.cp, stop_if_signalled=lambda: None)
+        log.score(loss, test_data.tokens)
+    else:
+        run_steps(model, optimizer, train_data, test_data, progress, snapshots, log, vote, args)
+        with vote.interruptible(progress, save=lambda: None):  # The last step is saved already.
+            export_model(model, source, out, progress.step)
+    log.finish()
+
+    vote.close()
+    dist.barrier()  # No rank leaves while another may still need its connections.
+    dist.destroy_process_group()
+
+
+def arguments() -> Parser:
+    parser = Parser(__doc__)
+    recipe.add_arguments(parser)
+    parser.add_argument(
+        "--replicas", type=count, default=1, help="copies of the model, each sharded"
+    )
+    parser.add_argument("--cp", type=count, default=2, help="ranks that split each sequence")
+    parser.may_change("replicas", "cp")
+    return parser
+
+
+if __name__ == "__main__":
+    main(arguments().parse())
