@@ -17,6 +17,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+import moe_recipe
 import recipe
 from all_to_all import all_to_all
 from moe import Config, Experts, Mixtral, Totals
@@ -269,17 +270,17 @@ def run_steps(
 @one_line_errors
 def main(args: Namespace) -> None:
     if args.plan is not None:
-        print_memory_plan(layout_from_flags(args.plan, args), recipe.MIXTRAL, args)
+        print_memory_plan(layout_from_flags(args.plan, args), moe_recipe.ARCHITECTURE, args)
         return
     if args.tokenise_only:
-        tokenise_only(recipe.MIXTRAL, args)
+        tokenise_only(moe_recipe.ARCHITECTURE, args)
         return
     vote = StopVote()  # From here on, a signal means save and stop.
     device = set_up(args)
     vote.join(args.timeout)
 
     out = claim_shared_directory(args)
-    source = open_config(args, recipe.MIXTRAL)
+    source = open_config(args, moe_recipe.ARCHITECTURE)
     layout = layout_from_flags(dist.get_world_size(), args)
     check_layout(layout, source.shape, args)
     fit_in_memory(source, layout, device, args)

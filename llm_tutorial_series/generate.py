@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+import moe_recipe
 import recipe
 from llama import Cache
 from support.language import exported_model, initialise, read_model
@@ -44,7 +45,7 @@ def generate(model: nn.Module, prompt: list[int], choices: int, args: Namespace)
 
 @one_line_errors
 def main(args: Namespace) -> None:
-    source = read_model(exported_model(args.run), recipe.ARCHITECTURE, recipe.MIXTRAL)
+    source = read_model(exported_model(args.run), recipe.ARCHITECTURE, moe_recipe.ARCHITECTURE)
     device = single_device(args.device)
     tokenizer = source.tokenizer
     prompt = tokenizer.encode_prompts([args.prompt])[0]

@@ -4,45 +4,17 @@ import math
 from argparse import Namespace
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 import torch
 
 import llama
-import moe
-from support.language import PRESETS, Architecture, Layout, Paths, Sparsity
+from support.language import PRESETS, Architecture, Paths
 from support.runtime import SAMPLE_DATA, Parser, count, non_negative, positive, up_to, whole
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
-
-
-def sparsity_of_experts(shape: dict[str, Any], layout: Layout) -> Sparsity:
-    """What --plan and the TFLOP/s need to know about a layer of moe.py."""
-    width = shape["hidden_size"]
-    expert_width = shape["intermediate_size"]
-    experts = shape["num_local_experts"]
-    top_k = shape["num_experts_per_tok"]
-    expert_weights = 3 * width * expert_width
-    return Sparsity(
-        unused_weights=(experts - top_k) * expert_weights,
-        absent_weights=(experts - experts // layout.extra.size) * expert_weights,
-        # A token keeps the values of top_k networks instead of one, and a row in and out of each.
-        more_activations=(top_k - 1) * 4 * expert_width + top_k * 2 * width,
-    )
-
 
 ARCHITECTURE = Architecture(
     llama.Llama, llama.Config, llama.FAMILIES, llama.SETTINGS, llama.FINGERPRINTS
 )
-MIXTRAL = Architecture(
-    moe.Mixtral,
-    moe.Config,
-    moe.FAMILIES,
-    moe.SETTINGS,
-    moe.FINGERPRINTS,
-    moe.SMALL_SHAPE,
-    sparsity_of_experts,
-)
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
 def usual_rate(hidden_size: int, pretrained: bool, args: Namespace) -> float:

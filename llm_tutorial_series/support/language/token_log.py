@@ -146,7 +146,8 @@ class TokenLog:
             self.out.begin(Progress(history=progress.history))
             append_row(self.out.path / "metrics.jsonl", row)
         if self.board:
-            self.board.plot(row, "step")
+            numbers = {name: value for name, value in row.items() if not isinstance(value, list)}
+            self.board.plot(numbers, "step")
         progress.add_row(row)
         say(
             f"step {progress.step} | train loss {row['train_loss']:.4f} | test loss "
