@@ -20,6 +20,10 @@ LESSON_3 = "multigpu_torchrun.py"
 LESSON_4 = "multinode.py"
 LESSON_5 = "multinode_tuned.py"
 PATIENT = ["--timeout", 3600]  # A job's wait for its peers goes on while it is paused.
+# A token meets two experts, each of half the width of the Llama's feed-forward network.
+MIXTRAL = dict(
+    model_type="mixtral", num_local_experts=8, num_experts_per_tok=2, intermediate_size=352
+)
 
 
 @dataclass
@@ -281,37 +285,20 @@ class Plan:
             runs[name] = self.streaming("peers/watched_stream.py", data, samples, None)
         return Comparison("Reading shards", runs, most_rounds=1, measure=one_by_one)
 
-    def llama(self) -> Comparison:
+    def language_model(
+        self, script: str, model: Path, *more: Any, sequences: int = 8, tokens: int = 2048
+    ) -> Run:
+        """Two ranks, with that many sequences and tokens in a step."""
         steps = max(1, round(5 * self.inputs.scale))
-        length = 256 if self.inputs.scale == 1 else 32
-        words = [
-            "--model",
-            self.inputs.llama(),
-            "--from_scratch",
-            "--test_data",
-            self.inputs.text(0.002 / self.inputs.scale),
-        ]
-        words += [
-            "--steps",
-            EPOCHS,
-            "--eval_every",
-            steps,
-            "--save_every_steps",
-            1000,
-            "--log_every",
-            1,
-        ]
-        words += [
-            "--global_batch_size",
-            8,
-            "--seq_len",
-            length,
-            "--lr",
-            0.001,
-            "--device",
-            self.device,
-            *PATIENT,
-        ]
+        tokens = tokens if self.inputs.scale == 1 else tokens // 8
+        words = ["--model", model, "--from_scratch", "--lr", 0.001, "--device", self.device]
+        words += ["--test_data", self.inputs.text(0.002 / self.inputs.scale)]
+        words += ["--steps", EPOCHS, "--eval_every", steps]
+        words += ["--save_every_steps", 1000, "--log_every", 1]
+        words += ["--global_batch_size", sequences, "--seq_len", tokens // sequences]
+        return Run("llm_tutorial_series", script, 2, [*words, *PATIENT, *more], tokens, steps)
+
+    def llama(self) -> Comparison:
         peer = "peers/llama_loops.py"
         scripts = {
             "fsdp.py": ["fsdp.py"],
@@ -328,10 +315,51 @@ class Plan:
             "pipeline.py": ["pipeline.py"],
         }
         runs = {
-            name: Run("llm_tutorial_series", script, 2, words + more, 8 * length, steps)
+            name: self.language_model(script, self.inputs.llama(), *more)
             for name, (script, *more) in scripts.items()
         }
         return Comparison("Llama, `fsdp.py`", runs, ratios=True)
+
+    def context(self) -> Comparison:
+        runs = {
+            script: self.language_model(script, self.inputs.llama(), sequences=2)
+            for script in ("context_parallel.py", "fsdp.py")
+        }
+        return Comparison("Llama, `context_parallel.py`", runs, ratios=True)
+
+    def experts(self) -> Comparison:
+        model = self.inputs.llama("mixtral", **MIXTRAL)
+        peer = "peers/mixtral_loop.py"
+        runs = {
+            "expert_parallel.py": self.language_model("expert_parallel.py", model),
+            "--ep 1, which is fsdp.py's layout": self.language_model(
+                "expert_parallel.py", model, "--ep", 1
+            ),
+            "fsdp.py on a Llama of equal work": self.language_model("fsdp.py", self.inputs.llama()),
+            "transformers": self.language_model(peer, model),
+            "transformers with our CPU settings": self.language_model(
+                peer, model, "--cpu_settings"
+            ),
+        }
+        return Comparison("Mixtral, `expert_parallel.py`", runs, ratios=True)
+
+    def split_memory(self) -> Comparison:
+        def two_steps(script: str, ranks: int, model: Path, *more: Any) -> Run:
+            words = ["--model", model, "--from_scratch", "--steps", 2, *more]
+            words += ["--test_data", self.inputs.text(0.002)]
+            return Run("llm_tutorial_series", script, ranks, words)
+
+        llama = self.inputs.llama("four heads", num_key_value_heads=4)
+        mixtral = self.inputs.llama("mixtral", **MIXTRAL)
+        runs = {}
+        for name, length in (("short", 64), ("long", 8192)):
+            words = [llama, "--global_batch_size", 1, "--seq_len", length]
+            runs[f"{name}, one process"] = two_steps("single_gpu.py", 1, *words)
+            runs[f"{name}, four ranks"] = two_steps("context_parallel.py", 4, *words, "--cp", 4)
+        for name, ranks in (("one process", 1), ("four ranks", 4)):
+            words = [mixtral, "--global_batch_size", 4, "--ep", ranks]
+            runs[f"experts, {name}"] = two_steps("peers/watched_experts.py", ranks, *words)
+        return Comparison("Memory of lessons 5 and 6", runs, most_rounds=1, measure=one_by_one)
 
     def replicas(self) -> Comparison:
         words = ["--model", self.inputs.llama(), "--from_scratch", "--data", self.inputs.text()]
@@ -410,6 +438,9 @@ COMPARISONS: dict[str, Callable[[Plan], Comparison]] = {
     "stream": Plan.stream,
     "stream_reading": Plan.stream_reading,
     "llama": Plan.llama,
+    "context": Plan.context,
+    "experts": Plan.experts,
+    "split_memory": Plan.split_memory,
     "replicas": Plan.replicas,
     "tokenising": Plan.tokenising,
     "save_pause": Plan.save_pause,
@@ -430,5 +461,6 @@ SHORT = [
     "sparse_hook",
     "stream",
     "llama",
+    "experts",
 ]
 ONE_DEVICE = ["mlp", "cnn", "lesson4_mlp", "lesson4_cnn", "snapshots", "options", "to_90"]

@@ -83,12 +83,12 @@ class Inputs:
     def table(self, share: float = 1) -> Path:
         return self.lines("ddp_rpc/sample_data/topics.csv", share, header=1)
 
-    def llama(self) -> Path:
+    def llama(self, name: str = "llama", **changes: object) -> Path:
         """A tied Llama of 13 million parameters without weights.
 
-        A third of them are its 16,384 words.
+        A third of them are its 16,384 words. `changes` go to its config.
         """
-        (directory := self.directory / "llama").mkdir(exist_ok=True)
+        (directory := self.directory / name).mkdir(exist_ok=True)
         config = dict(model_type="llama", vocab_size=16_384, hidden_size=256, intermediate_size=704)
         config |= dict(
             num_attention_heads=4, num_key_value_heads=2, tie_word_embeddings=True, eos_token_id=0
@@ -106,6 +106,6 @@ class Inputs:
             "pre_tokenizer": {"type": "WhitespaceSplit"},
             "model": model,
         }
-        for name, content in (("config", config), ("tokenizer", tokenizer)):
-            (directory / f"{name}.json").write_text(json.dumps(content))
+        for stem, content in (("config", config | changes), ("tokenizer", tokenizer)):
+            (directory / f"{stem}.json").write_text(json.dumps(content))
         return directory

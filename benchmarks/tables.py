@@ -137,6 +137,24 @@ def replicas(runs: Runs) -> str:
     )
 
 
+def split_memory(runs: Runs) -> str:
+    layouts = ("one process", "four ranks")
+
+    def figures(work: str, name: str) -> list[float]:
+        return [runs[f"{work}, {layout}"][0][name] for layout in layouts]
+
+    peaks = zip(figures("long", "peak_mb"), figures("short", "peak_mb"), strict=True)
+    found = {
+        "A long sequence's activations, `--cp 4`": [long - short for long, short in peaks],
+        "The experts' weights and moments, `--ep 4`": figures("experts", "experts_mb"),
+    }
+    rows = [
+        [name, f"{one:,.0f}", f"{four:,.0f}", f"{four / one:.2f}"]
+        for name, (one, four) in found.items()
+    ]
+    return table("Memory | One process, MB | The largest of four ranks, MB | As a share", rows)
+
+
 def stream_reading(runs: Runs) -> str:
     rows = [
         [
@@ -236,7 +254,8 @@ def tables(results: dict[str, Any]) -> dict[str, str]:
         "ratios": ratio_table(results),
     }
     writers = [sparse_hook, snapshots, options, to_90, tenfold, memory, save_pause, slow_link]
-    for write in [*writers, stream_reading, replicas, tokenising, checker, finetune_memory]:
+    writers += [stream_reading, replicas, split_memory, tokenising, checker, finetune_memory]
+    for write in writers:
         if comparison := results["comparisons"].get(write.__name__):
             sections[write.__name__] = write(comparison["runs"])
     return sections

@@ -26,7 +26,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
     }
 }
 SETTINGS = llama.SETTINGS | {"router_jitter_noise": 0}
-FINGERPRINTS: dict[str, list[float]] = {"mixtral": [0, 0, 0, 0]}
+FINGERPRINTS: dict[str, list[float]] = {"mixtral": [131, -5.306, -2.033, -0.375]}
 SMALL_SHAPE = {"num_local_experts": 3, "num_experts_per_tok": 2}  # Of the fingerprint's model.
 
 

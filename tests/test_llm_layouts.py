@@ -2,13 +2,11 @@
 
 import functools
 import itertools
-import re
-import shutil
 
 import pytest
 
 from harness.jobs import ALONE, FSDP, PIPELINE, TENSOR
-from harness.llamas import assert_same_model, in_transformers
+from harness.llamas import SGD, assert_same_model, half_way, in_transformers, norms_in
 
 LAYOUTS = {
     "one process": (1, ALONE),
@@ -28,7 +26,6 @@ LAYOUTS = {
 }
 UNTIED = ["fsdp 2", "fsdp 3", "fsdp 4", "hybrid", "fsdp x tp", "pp x tp", "three stages"]
 MAIN = ["one process", "fsdp 3", "hybrid", "tp", "fsdp x tp", "pp x fsdp", "pp x tp", "all three"]
-SGD = ["--optimizer", "sgd", "--lr", 0.5]
 
 
 def start(launch, layout, *words, **probes):
@@ -46,14 +43,9 @@ def finished(launch_once, llama_job):
         words = [*llama_job(tied), *flags, "--save_every_steps", 3, "--log_every", 1, "--out", out]
         job = start(launch_once, layout, *words).succeeds()
         assert job.output == job.stdout
-        return out, [float(norm) for norm in re.findall(r"grad norm (\S+)", job.stdout)]
+        return out, norms_in(job)
 
     return run
-
-
-def half_way(run, out):
-    shutil.copytree(run / "snapshots/step-3", out / "snapshots/step-3")
-    return out
 
 
 @pytest.mark.parametrize(

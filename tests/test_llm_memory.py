@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from harness.jobs import ALONE, FSDP, PIPELINE, TENSOR
+from harness.jobs import ALONE, CONTEXT, EXPERT, FSDP, PIPELINE, TENSOR
 
 pytestmark = pytest.mark.slow
 
@@ -41,6 +41,8 @@ def test_four_ranks_each_need_under_two_fifths(saves, words, launch):
         (4, TENSOR),
         (4, PIPELINE),
         (4, PIPELINE, "--tp", 2, "--pipeline_schedule", "gpipe"),
+        (4, CONTEXT, "--cp", 4, "--seq_len", 256),
+        (4, EXPERT, "--ep", 4),
     ],
     ids=lambda layout: " ".join(str(getattr(word, "stem", word)) for word in layout),
 )

@@ -19,7 +19,7 @@ from harness.jobs import (
     SPARSE,
     all_succeed,
 )
-from harness.llamas import assert_same_model
+from harness.llamas import SGD, assert_same_model
 from harness.results import assert_close, metrics
 from harness.tasks import NESTED, READY, own_task, ready_task
 
@@ -108,7 +108,7 @@ def test_no_script_is_left_out():
     scripts = {path for folder in jobs.WITH_SUPPORT for path in (jobs.ROOT / folder).glob("*.py")}
     predictors = {script.with_name(words[0]) for script, words in PREDICTORS.items()}
     tested = {*SCRIPTS, *predictors, LESSON_1, LESSON_2, jobs.ONE_FILE, LAUNCHER, SPARSE}
-    tested |= {*jobs.LLM_LESSONS, jobs.LLM / "generate.py"}
+    tested |= {*jobs.LLM_LESSONS, jobs.CONTEXT, jobs.EXPERT, jobs.LLM / "generate.py"}
     assert {path for path in scripts if '"__main__"' in path.read_text()} == tested
     assert not any(
         re.search("cuda|nccl", path.read_text(), re.I) for path in jobs.ROOT.glob("*_series/*.py")
@@ -185,10 +185,11 @@ def test_lessons_1_and_2_match_the_cpu(small, launch, tmp_path):
         ([2, 2], jobs.FSDP, ["--replicas", 2]),
         ([2, 2], jobs.TENSOR, []),
         ([2, 2], jobs.PIPELINE, ["--tp", 2]),
+        ([2, 2], jobs.CONTEXT, []),
     ],
-    ids=["fsdp", "hybrid", "tensor", "pipeline"],
+    ids=["fsdp", "hybrid", "tensor", "pipeline", "context"],
 )
-@pytest.mark.ci_cases("fsdp", "pipeline")
+@pytest.mark.ci_cases("fsdp", "pipeline", "context")
 def test_a_llama_moves_between_the_cpu_and_devices(
     nodes, script, flags, llama_job, launch, tmp_path
 ):
@@ -197,6 +198,16 @@ def test_a_llama_moves_between_the_cpu_and_devices(
     shutil.copytree(tmp_path / "cpu/snapshots/step-4", tmp_path / "sim/snapshots/step-4")
     finished = on_two_nodes(launch, nodes, script, *words, "sim", "--save_every_steps", 1, *flags)
     assert_set_up_in_order(finished, expected_devices(nodes, range(4)))
+    assert_same_model(tmp_path / "sim", tmp_path / "cpu", 1e-4)
+
+
+def test_experts_move_from_the_cpu_to_devices(small_text, launch, tmp_path):
+    words = [jobs.EXPERT, "--data", small_text, "--seq_len", 16, "--steps", 4, *SGD]
+    words += ["--save_every_steps", 2, "--out"]
+    launch.torchrun(1, *words, "cpu", "--ep", 1).succeeds()
+    shutil.copytree(tmp_path / "cpu/snapshots/step-2", tmp_path / "sim/snapshots/step-2")
+    finished = on_two_nodes(launch, [2, 2], *words, "sim")
+    assert_set_up_in_order(finished, expected_devices([2, 2], range(4)))
     assert_same_model(tmp_path / "sim", tmp_path / "cpu", 1e-4)
 
 

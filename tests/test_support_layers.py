@@ -4,7 +4,7 @@ import ast
 
 import pytest
 
-from harness.jobs import LESSON_5, LESSONS, LLM_LESSONS, ROOT, WITH_SUPPORT
+from harness.jobs import CONTEXT, EXPERT, LESSON_5, LESSONS, LLM_LESSONS, ROOT, WITH_SUPPORT
 from tools.sync_support import PACKAGES, home, scripts
 
 
@@ -48,6 +48,8 @@ def test_scripts_import_only_exports(folder):
                 assert package in PACKAGES and name in exports(package), f"{path}: {module}.{name}"
 
 
-@pytest.mark.parametrize("lesson", [*LESSONS, LESSON_5, *LLM_LESSONS], ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "lesson", [*LESSONS, LESSON_5, *LLM_LESSONS, CONTEXT, EXPERT], ids=lambda path: path.stem
+)
 def test_a_lesson_imports_from_at_most_four_packages(lesson):
     assert 1 <= len({module for module, _ in support_imports(lesson)}) <= 4

@@ -164,6 +164,8 @@ EXAMPLES = [
     Example(LLM, "fsdp.py", beats_byte_counts),
     Example(LLM, "tensor_parallel.py", beats_byte_counts, BRIEFLY),
     Example(LLM, "pipeline.py", beats_byte_counts, BRIEFLY),
+    Example(LLM, "context_parallel.py", beats_byte_counts, BRIEFLY),
+    Example(LLM, "expert_parallel.py", beats_byte_counts, BRIEFLY),
     Example(LLM, "generate.py", writes_words, ("runs/fsdp", "--prompt", "the"), distributed=False),
     Example("llm_finetune", "finetune.py", learns_the_replies, ("--epochs", "2")),
     Example(

@@ -9,6 +9,7 @@ library's Llama under fully_shard. Like the lessons, they score one held-out bat
 import json
 import time
 from argparse import Namespace
+from collections.abc import Callable
 from typing import Any
 
 import fsdp as lesson
@@ -18,8 +19,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import recipe
 from llama import Config, Llama
-from support.language import fetch_model, initialise, load_text, open_config
-from support.runtime import local_device, process, torchrun_layout
+from support.language import Architecture, fetch_model, initialise, load_text, open_config
+from support.runtime import Parser, local_device, process, torchrun_layout
 
 
 def build(source: Any, device: torch.device, args: Namespace) -> tuple[torch.nn.Module, Any]:
@@ -45,7 +46,7 @@ def build(source: Any, device: torch.device, args: Namespace) -> tuple[torch.nn.
     return model, lambda x, y: model(x, y) / y.numel()
 
 
-def main(args: Namespace) -> None:
+def main(args: Namespace, architecture: Architecture, build: Callable[..., Any]) -> None:
     device = local_device(args.device, *torchrun_layout())
     if device.type != "cpu":
         torch.accelerator.set_device_index(device.index)
@@ -53,7 +54,7 @@ def main(args: Namespace) -> None:
     if args.cpu_settings:
         process.tune_process_for_cpu(device)
     dist.init_process_group(dist.get_default_backend_for_device(device))
-    source = open_config(args, recipe.ARCHITECTURE)
+    source = open_config(args, architecture)
     fetch_model(source, args)
     layout = lesson.layout_from_flags(dist.get_world_size(), args)
     train, test, _ = load_text(source.tokenizer, layout, device, args)
@@ -91,8 +92,12 @@ def main(args: Namespace) -> None:
     dist.destroy_process_group()
 
 
-if __name__ == "__main__":
+def arguments() -> Parser:
     parser = lesson.arguments()
     parser.add_argument("--loop", choices=["bare", "ddp", "transformers"])
     parser.add_argument("--cpu_settings", action="store_true")
-    main(parser.parse())
+    return parser
+
+
+if __name__ == "__main__":
+    main(arguments().parse(), recipe.ARCHITECTURE, build)

@@ -33,6 +33,8 @@ SPARSE = ROOT / "parameter_server/sparse_rpc_benchmark.py"
 LLM = ROOT / "llm_tutorial_series"
 LLM_LESSONS = [LLM / f"{name}.py" for name in ("single_gpu", "fsdp", "tensor_parallel", "pipeline")]
 ALONE, FSDP, TENSOR, PIPELINE = LLM_LESSONS
+CONTEXT = LLM / "context_parallel.py"
+EXPERT = LLM / "expert_parallel.py"
 LIMIT = 400  # It only ends a test that hangs. Each promise's own bound is given where it is tested.
 
 

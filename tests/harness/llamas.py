@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 
 import pytest
@@ -21,6 +22,7 @@ SHAPE |= dict(
     eos_token_id=0,
     bos_token_id=0,
 )
+SGD = ["--optimizer", "sgd", "--lr", 0.5]
 
 
 def write_llama(directory, dtype=torch.float32, shard="1GB", family="llama", **config):
@@ -102,6 +104,15 @@ DROPOUT = (
     "x + self.mlp(self.post_attention_layernorm(x))",
     "x + F.dropout(self.mlp(self.post_attention_layernorm(x)), 0.3, self.training)",
 )
+
+
+def half_way(run, out):
+    shutil.copytree(run / "snapshots/step-3", out / "snapshots/step-3")
+    return out
+
+
+def norms_in(job):
+    return [float(norm) for norm in re.findall(r"grad norm (\S+)", job.stdout)]
 
 
 def exported(out):

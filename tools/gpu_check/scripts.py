@@ -18,6 +18,15 @@ def batch_size(machine: Machine) -> list[object]:
     return ["--batch_size", max(1, min(32, 128 // machine.devices))]
 
 
+# The flags whose default is 2, which an odd number of devices cannot serve.
+SPLIT_IN_TWO = {
+    "tensor_parallel": "--tp",
+    "pipeline": "--pp",
+    "context_parallel": "--cp",
+    "expert_parallel": "--ep",
+}
+
+
 def run_example(example: Example, machine: Machine) -> str:
     if example.rpc and not has_rpc():
         raise NotRun("this PyTorch has no RPC")
@@ -36,9 +45,8 @@ def run_example(example: Example, machine: Machine) -> str:
         if importlib.util.find_spec("safetensors") is None:
             raise NotRun("it needs safetensors")
         words += ["--steps", 40, "--global_batch_size", max(16, 4 * machine.devices)]
-        words += {"tensor_parallel": ["--tp", 1], "pipeline": ["--pp", 1]}.get(name, []) * (
-            machine.devices % 2
-        )
+        if name in SPLIT_IN_TWO and machine.devices % 2:
+            words += [SPLIT_IN_TWO[name], 1]
     elif example.folder == LLM and not out.with_name("fsdp").exists():
         raise NotRun("fsdp.py must have run first")
 
