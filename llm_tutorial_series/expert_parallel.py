@@ -159,7 +159,8 @@ def train_step(
                 weight.grad /= args.ep
     norm = norm_over_all_ranks(model.parameters())
     if args.clip:
-        nn.utils.clip_grads_with_norm_(model.parameters(), args.clip, norm)
+        for weight in model.parameters():  # One call cannot take weights from two meshes.
+            nn.utils.clip_grads_with_norm_(weight, args.clip, norm)
     optimizer.step()
     optimizer.zero_grad()
     dist.all_reduce(total)

@@ -126,6 +126,16 @@ def test_a_size_that_cannot_work_is_refused_with_the_nearest(
     launch.torchrun(ranks, CONTEXT, *llama_job(), *flags, patch=no_weights).refuses(*phrases)
 
 
+@pytest.mark.exhaustive
+def test_without_the_swap_the_model_is_another(finished, llama_job, launch, tmp_path):
+    """The README's "Break it"."""
+    edit = (CONTEXT.name, "        split_sequences(model, group)\n", "")
+    script = edited_series(tmp_path / "series", edit) / CONTEXT.name
+    launch.torchrun(2, script, *llama_job(), *SGD, "--out", "out").succeeds()
+    with pytest.raises(AssertionError):
+        assert_same_model(tmp_path / "out", finished("one process", True, *SGD)[0], 1e-3)
+
+
 def test_an_edit_that_looks_at_other_tokens_is_refused(llama_job, launch, tmp_path):
     shift = after("x = x + self.self_attn(", "x = x + x.roll(1, dims=1)")
     script = edited_series(tmp_path / "series", shift) / CONTEXT.name

@@ -1,4 +1,4 @@
-"""Transformers' Mixtral under fully_shard, from the first weights and on the batches of lesson 6."""
+"""Transformers' Mixtral under fully_shard, with lesson 6's first weights and batches."""
 
 from argparse import Namespace
 from typing import Any
