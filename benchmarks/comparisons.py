@@ -12,8 +12,7 @@ from job import EPOCHS, Run
 from rounds import Findings, in_turns, one_by_one
 from slow_link import over_a_slow_link, tokens_over_a_slow_link
 from streaming import SAMPLES_A_SHARD, SHARDS, write_shards
-
-import corpus
+from tokenising import tokenising
 
 BATCH = 64
 LESSON_3 = "multigpu_torchrun.py"
@@ -344,8 +343,8 @@ class Plan:
         return Comparison("Mixtral, `expert_parallel.py`", runs, ratios=True)
 
     def split_memory(self) -> Comparison:
-        def two_steps(script: str, ranks: int, model: Path, *more: Any) -> Run:
-            words = ["--model", model, "--from_scratch", "--steps", 2, *more]
+        def two_steps(script: str, ranks: int, *more: Any) -> Run:
+            words = ["--from_scratch", "--steps", 2, *more]
             words += ["--test_data", self.inputs.text(0.002)]
             return Run("llm_tutorial_series", script, ranks, words)
 
@@ -353,11 +352,11 @@ class Plan:
         mixtral = self.inputs.llama("mixtral", **MIXTRAL)
         runs = {}
         for name, length in (("short", 64), ("long", 8192)):
-            words = [llama, "--global_batch_size", 1, "--seq_len", length]
+            words = ["--model", llama, "--global_batch_size", 1, "--seq_len", length]
             runs[f"{name}, one process"] = two_steps("single_gpu.py", 1, *words)
             runs[f"{name}, four ranks"] = two_steps("context_parallel.py", 4, *words, "--cp", 4)
         for name, ranks in (("one process", 1), ("four ranks", 4)):
-            words = [mixtral, "--global_batch_size", 4, "--ep", ranks]
+            words = ["--model", mixtral, "--global_batch_size", 4, "--ep", ranks]
             runs[f"experts, {name}"] = two_steps("peers/watched_experts.py", ranks, *words)
         return Comparison("Memory of lessons 5 and 6", runs, most_rounds=1, measure=one_by_one)
 
@@ -374,7 +373,7 @@ class Plan:
             "Tokenising",
             {},
             most_rounds=3,
-            measure=lambda _, rounds: corpus.tokenising(self.inputs, rounds),
+            measure=lambda _, rounds: tokenising(self.inputs, rounds),
         )
 
     def save_pause(self) -> Comparison:

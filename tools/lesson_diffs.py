@@ -29,7 +29,7 @@ def page(series: str) -> str:
     ]
     pairs = [*itertools.pairwise(LESSONS[series]), *BRANCHES.get(series, [])]
     for number, pair in enumerate(pairs, start=2):
-        names = [f"{name}.py" for name in pair]
+        names = f"{pair[0]}.py", f"{pair[1]}.py"
         old, new = ((ROOT / series / name).read_text().splitlines() for name in names)
         diff = "\n".join(
             line.rstrip() for line in difflib.unified_diff(old, new, *names, n=2, lineterm="")

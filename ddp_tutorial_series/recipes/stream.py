@@ -54,7 +54,8 @@ def decode(fields: dict[str, Any], classes: int) -> tuple[torch.Tensor, int]:
     else:
         label = int(fields["cls"])
         picture = Image.open(io.BytesIO(fields.get("png") or fields.get("jpeg") or fields["jpg"]))
-        inputs = np.array(picture.convert("L").resize((28, 28)), np.float32).ravel() / 255
+        inputs = np.array(picture.convert("L").resize((28, 28)), np.float32).ravel()
+        inputs /= 255
     if not 0 <= label < classes:
         raise ValueError(f"its label is {label}, and --classes is {classes}")
     return torch.from_numpy(inputs), label

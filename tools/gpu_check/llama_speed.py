@@ -20,9 +20,9 @@ def llama_speed(machine: Machine, model: str = "1b", length: int = 2048, steps: 
     words += ["--seq_len", str(length), "--global_batch_size", str(2 * machine.devices)]
     words += ["--steps", str(2 * steps), "--eval_every", str(steps), "--lr", "0.0001"]
     search = os.pathsep.join([str(ROOT / LLM), *filter(None, [os.environ.get("PYTHONPATH")])])
-    bare = [ROOT / "benchmarks/peers/llama_loops.py", "--loop", "bare", "--out", "llama-bare"]
+    bare = ["benchmarks/peers/llama_loops.py", "--loop", "bare", "--out", "llama-bare"]
     try:
-        for script, *flags in ([ROOT / LLM / "fsdp.py", "--out", "llama"], bare):
+        for script, *flags in ([f"{LLM}/fsdp.py", "--out", "llama"], bare):
             machine.torchrun(
                 machine.devices, ROOT / script, *words, *flags, PYTHONPATH=search
             ).succeeds()

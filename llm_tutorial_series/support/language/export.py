@@ -49,7 +49,7 @@ def export_model(weights: Any, source: Source, out: RunDirectory, step: int) -> 
         own = {name: dtypes[name].itemsize * tensor.numel() for name, tensor in tensors.items()}
         held = gather(own, timeout)
         parts = divide_into_files(held)
-        files = {}
+        files: dict[str, str] = {}
         for number, ((_, holders), names) in enumerate(parts.items(), 1):
             file = f"model-{number:05}-of-{len(parts):05}.safetensors"
             files |= dict.fromkeys(map(hub_name, names), file)
