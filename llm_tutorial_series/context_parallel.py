@@ -129,14 +129,18 @@ def check_split(config: Config, group: dist.ProcessGroup, device: torch.device) 
 
     expected = own_part(model(tokens), group.size())
     split_sequences(model, group)
-    found = model(own_part(tokens, group.size()))
-    error = (found - expected).abs().max()
-    dist.all_reduce(error, dist.ReduceOp.MAX)
-    if error > 1e-3:
-        raise UsageError(
-            "this model gives other logits when its sequences are split. Use positions and other "
-            "tokens only between q_proj and o_proj, and there keep heads apart. Or use lesson 2."
-        )
+    advice = (
+        "Use positions and other tokens only between q_proj and o_proj. There, treat all heads "
+        "alike and keep them apart. Or use lesson 2."
+    )
+    try:
+        found = model(own_part(tokens, group.size()))
+    except RuntimeError as error:
+        raise UsageError(f"this model fails on split sequences: {error}. {advice}") from error
+    differences = (~found.isclose(expected, rtol=0, atol=1e-3)).sum()
+    dist.all_reduce(differences)
+    if differences > 0:
+        raise UsageError(f"this model gives other logits when its sequences are split. {advice}")
 
 
 def must_divide(shape: dict[str, Any], args: Namespace) -> dict[str, int]:

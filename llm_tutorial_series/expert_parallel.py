@@ -48,6 +48,7 @@ from support.runtime import (
     count,
     local_device,
     non_negative,
+    note,
     one_line_errors,
     process,
     restart_safe_store,
@@ -97,6 +98,7 @@ def send_to_experts(
     sent = leaving.sum(dim=1).tolist()
     received = arriving.sum(dim=1).tolist()
     rows = all_to_all(rows, sent, received, group)
+    rows.requires_grad_()  # So that a rank whose experts are frozen joins the backward pass too.
 
     # They arrive sorted by sender. Sort them by expert, and afterwards undo that.
     numbers = torch.arange(arriving.shape[1], device=rows.device).repeat(group.size())
@@ -189,7 +191,7 @@ def report_load(totals: Totals, tokens: int) -> dict[str, Any]:
     """Print how evenly the experts are used, and return that for metrics.jsonl."""
     shares = (totals.choices / totals.choices.sum(dim=1, keepdim=True)).tolist()
     balance_loss = totals.balance_loss.item() / tokens
-    say(f"  balance loss {balance_loss:.3f} | each expert's share of the held-out tokens:")
+    say(f"  balance loss {balance_loss:.3f} | each expert's share of the router's choices:")
     for layer, of_layer in enumerate(shares):
         say(f"    layer {layer}: " + " ".join(f"{share:4.0%}" for share in of_layer))
     return {"balance_loss": balance_loss, "expert_shares": shares}
@@ -292,6 +294,8 @@ def main(args: Namespace) -> None:
     note_waste(layout, device, test_data, args)
     if args.lr is None:
         args.lr = recipe.usual_rate(source.shape["hidden_size"], source.pretrained, args)
+    if model.config.num_experts_per_tok == 1:
+        note("Mixtral gives a lone expert the weight 1, so only the balance loss trains a router.")
     if args.balance_weight is None:
         args.balance_weight = source.config.get("router_aux_loss_coef", 0.02)
     optimizer = recipe.build_optimizer(list(model.parameters()), args)

@@ -136,7 +136,16 @@ def test_without_the_swap_the_model_is_another(finished, llama_job, launch, tmp_
         assert_same_model(tmp_path / "out", finished("one process", True, *SGD)[0], 1e-3)
 
 
-def test_an_edit_that_looks_at_other_tokens_is_refused(llama_job, launch, tmp_path):
-    shift = after("x = x + self.self_attn(", "x = x + x.roll(1, dims=1)")
-    script = edited_series(tmp_path / "series", shift) / CONTEXT.name
-    launch.torchrun(2, script, *llama_job()).refuses("other logits when its sequences are split")
+@pytest.mark.parametrize(
+    ("line", "phrase"),
+    [
+        ("x = x + x.roll(1, dims=1)", "other logits when its sequences are split"),
+        ("self.self_attn.q_proj(x).unflatten(2, (8, 8))", "fails on split sequences"),
+    ],
+    ids=["other tokens", "all heads"],
+)
+@pytest.mark.ci_cases("other tokens")
+def test_an_edit_that_needs_what_a_rank_lacks_is_refused(line, phrase, llama_job, launch, tmp_path):
+    edit = after("x = x + self.self_attn(", line)
+    script = edited_series(tmp_path / "series", edit) / CONTEXT.name
+    launch.torchrun(2, script, *llama_job()).refuses(phrase)

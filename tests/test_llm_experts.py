@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from harness.jobs import EXPERT, FSDP, LLM
 from harness.llamas import (
     SGD,
+    after,
     assert_same_model,
     edited_series,
     greedy_text,
@@ -163,6 +164,21 @@ def test_a_rank_whose_experts_get_no_token(mixtral, words, launch, tmp_path):
     for row in metrics(tmp_path / "ep 2"):
         assert row["expert_shares"] == [[0.5, 0.5, 0, 0]] * 3
     assert_same_model(tmp_path / "ep 2", tmp_path / "one process", 1e-4)
+
+
+@pytest.mark.exhaustive
+def test_training_only_one_expert(words, launch, tmp_path):
+    """The other rank has nothing to train, but must still send the gradients back."""
+    frozen = "self.requires_grad_(False)\n"
+    frozen += 'self.layers["1"].block_sparse_moe.experts.get_submodule("0").requires_grad_()'
+    edit = after("self.lm_head = None if", frozen, "moe.py")
+    script = edited_series(tmp_path / "series", edit) / EXPERT.name
+    for ranks in (1, 2):
+        flags = ["--ep", ranks, "--timeout", 60, "--out", ranks]
+        launch.torchrun(ranks, script, *words, *SGD, *flags).succeeds()
+    assert_same_model(tmp_path / "2", tmp_path / "1", 1e-4)
+    losses = [row["test_loss"] for row in metrics(tmp_path / "2")]
+    assert losses[0] != losses[1]
 
 
 def test_generate_writes_what_transformers_does(finished, launch):

@@ -137,7 +137,7 @@ def test_the_loss_by_pieces_is_cross_entropy():
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"num_hidden_layers": 2}, "model.layers.2"),
         ({"num_hidden_layers": 4}, "lack model.layers.3"),
-        ({"intermediate_size": 64}, "[48, 32]"),
+        ({"intermediate_size": 64}, "[32, 48]"),
         ({"tie_word_embeddings": True}, "lm_head of its own"),
         ({"max_position_embeddings": 16}, "--seq_len 32"),
     ],

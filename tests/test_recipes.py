@@ -115,6 +115,16 @@ def test_the_gan_exports_and_draws_the_average(launch, tmp_path):
     assert Image.open(tmp_path / "out/samples.png").size == (242, 242)
 
 
+@pytest.mark.exhaustive
+def test_a_score_from_numpy_resumes(launch, tmp_path):
+    shutil.copytree(SERIES / "sample_data", tmp_path / "sample_data")
+    script = shutil.copytree(GAN.parent, tmp_path / "recipes") / GAN.name
+    script.write_text(GAN.read_text().replace("+ spread).item()", "+ spread).numpy()[()]"))
+    for steps in (1, 2):
+        launch.torchrun(1, script, "--steps", steps, "--out", "out").succeeds()
+    assert [row["step"] for row in metrics(tmp_path / "out")] == [1, 2]
+
+
 def test_mistakes_get_one_line_and_leave_results_alone(launch, tmp_path):
     words = [2, PLATEAU, "--out", "out", "--steps"]
     launch.torchrun(*words, 2).succeeds()

@@ -130,8 +130,12 @@ def test_a_sample_that_cannot_be_decoded_is_named(workers, words, launch, tmp_pa
 
 def test_the_last_shard_is_held_out_and_other_files_are_noted(words, launch, tmp_path):
     (tmp_path / "train/part.parquet").touch()
+    (tmp_path / "train/valid").mkdir()
+    (tmp_path / "train/valid/0.jsonl").write_bytes(lines_of(range(9)))
     job = launch.torchrun(2, STREAM, "--data", "train", *words[4:], "--steps", 1).succeeds()
     assert "part.parquet" in job.stdout and "8 shards to train on" in job.stdout
     assert metrics(tmp_path / "runs/stream")[0]["test_count"] == SIZES[-1]
+    two_held_out = ["--data", "train", "--test_data", "train/7.jsonl.gz", "train/8.tar"]
+    launch.torchrun(2, STREAM, *two_held_out, *words[4:]).refuses("the data was")
     launch.torchrun(2, STREAM, "--data", "missing").refuses("missing is no shard")
     launch.torchrun(2, STREAM, "--data", "test.jsonl").refuses("--test_data")

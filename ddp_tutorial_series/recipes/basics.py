@@ -169,7 +169,10 @@ def warm_up(model: DDP, *inputs: torch.Tensor) -> None:
     outputs = model(*inputs)
     if isinstance(outputs, torch.Tensor):
         outputs = [outputs]
-    torch.autograd.backward([output.sum() for output in outputs])
+    elif isinstance(outputs, dict):  # As from a Hugging Face model.
+        outputs = outputs.values()
+    trained = [output for output in outputs if getattr(output, "requires_grad", False)]
+    torch.autograd.backward([output.sum() for output in trained])
     model.zero_grad()
     for buffer, before in zip(model.buffers(), buffers, strict=True):
         buffer.copy_(before)
@@ -314,6 +317,8 @@ def write_metrics(history: list[dict[str, Any]], args: argparse.Namespace) -> No
 
 def report(step: int, **scores: float) -> dict[str, Any]:
     """Print an evaluation, and return its row for metrics.jsonl."""
+    # As Python's own numbers. A snapshot that held NumPy's could not be loaded safely.
+    scores = {name: np.asarray(value).item() for name, value in scores.items()}
     parts = [f"{name.replace('_', ' ')} {value:.4g}" for name, value in scores.items()]
     say(" | ".join([f"step {step}", *parts]))
     return {"step": step, "world_size": dist.get_world_size()} | scores

@@ -91,14 +91,20 @@ def discriminator_step(
 
 
 def generator_step(
-    discriminator: DDP, optimizer: torch.optim.Optimizer, fake: torch.Tensor, scale: float
+    discriminator: DDP,
+    optimizer: torch.optim.Optimizer,
+    real: torch.Tensor,
+    fake: torch.Tensor,
+    scale: float,
 ) -> torch.Tensor:
     # The discriminator only passes the gradient on. Frozen and without DDP, it neither computes
     # nor all-reduces gradients of its own.
     trained = [weight for weight in discriminator.parameters() if weight.requires_grad]
     for weight in trained:
         weight.requires_grad_(False)
-    loss = F.softplus(-discriminator.module(fake)).sum() * scale
+    # Beside the real ones again. BatchNorm on the fakes alone would hide their mean and scale.
+    _, on_fake = discriminator.module(torch.cat([real, fake])).chunk(2)
+    loss = F.softplus(-on_fake).sum() * scale
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
@@ -112,12 +118,17 @@ def moments(images: torch.Tensor) -> torch.Tensor:
 
     FID takes Inception's features. These are the pixels, pooled to 7 x 7, which need no download.
     """
-    features = F.adaptive_avg_pool2d(images, 7).flatten(1).double()
+    features = F.adaptive_avg_pool2d(images, 7).flatten(1).cpu().double()
     with_ones = F.pad(features, (1, 0), value=1)
     return with_ones.T @ with_ones
 
 
-def mean_and_covariance(sums: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def mean_and_covariance(own_sums: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Over all ranks. Their sums add up, and their distances would not."""
+    # As objects, since an accelerator's backend takes no CPU tensor, and some have no float64.
+    of_ranks: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(of_ranks, own_sums)
+    sums = torch.stack(of_ranks).sum(dim=0)
     means = sums / sums[0, 0]
     mean = means[0, 1:]
     return mean, means[1:, 1:] - mean.outer(mean)
@@ -127,16 +138,13 @@ def mean_and_covariance(sums: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]
 def evaluate(average: nn.Module, test: Any, device: torch.device, args: Namespace) -> float:
     """The Fréchet distance between the held-out images and as many fakes. Lower is better."""
     basics.share_buffers(average)
-    real_sums = torch.zeros_like(moments(test[0][0].unsqueeze(0).to(device)))
+    real_sums = torch.zeros_like(moments(test[0][0].unsqueeze(0)))
     fake_sums = torch.zeros_like(real_sums)
     for real, noise in basics.held_out_loader(test, args):
-        real_sums += moments(real.to(device))
+        real_sums += moments(real)
         fake_sums += moments(average(noise.to(device)))
-    # Sums add up over the ranks. Their distances would not.
-    dist.all_reduce(real_sums)
-    dist.all_reduce(fake_sums)
-    real_mean, real_covariance = mean_and_covariance(real_sums.cpu())
-    fake_mean, fake_covariance = mean_and_covariance(fake_sums.cpu())
+    real_mean, real_covariance = mean_and_covariance(real_sums)
+    fake_mean, fake_covariance = mean_and_covariance(fake_sums)
     overlap = torch.linalg.eigvals(real_covariance @ fake_covariance).sqrt().real.sum()
     spread = real_covariance.trace() + fake_covariance.trace() - 2 * overlap
     return ((real_mean - fake_mean).square().sum() + spread).item()
@@ -193,7 +201,7 @@ def main(args: Namespace) -> None:
         fake = generator(noise.to(device))
         loss = discriminator_step(discriminator, discriminator_optimizer, real, fake, scale)
         discriminator_losses.append(loss)
-        loss = generator_step(discriminator, generator_optimizer, fake, scale)
+        loss = generator_step(discriminator, generator_optimizer, real, fake, scale)
         generator_losses.append(loss)
         average.update_parameters(generator.module)
         steps_done += 1
@@ -204,7 +212,7 @@ def main(args: Namespace) -> None:
                 steps_done,
                 train_loss=basics.mean_loss(generator_losses),
                 discriminator_loss=basics.mean_loss(discriminator_losses),
-                test_distance=evaluate(average, test, device, args),
+                test_distance=evaluate(average.module, test, device, args),
             )
             history.append(row)
             snapshot = {name: part.state_dict() for name, part in parts.items()}

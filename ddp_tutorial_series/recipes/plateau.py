@@ -38,7 +38,7 @@ def evaluate(module: nn.Module, test: Any, device: torch.device, args: Namespace
     """The mean loss and the accuracy, with the same bits on every rank."""
     basics.share_buffers(module)
     module.eval()
-    totals = torch.zeros(2, dtype=torch.float64, device=device)
+    totals = torch.zeros(2, device=device)
     for inputs, labels in basics.held_out_loader(test, args):
         logits = module(inputs.to(device))
         labels = labels.to(device)

@@ -37,6 +37,7 @@ import sample
 OPTIMIZERS = {"adam": torch.optim.Adam, "sgd": torch.optim.SGD}
 TARS = (".tar", ".tar.gz", ".tgz")
 SHARDS = (*TARS, ".jsonl", ".jsonl.gz")
+ADVICE = "Mend it, or leave it out. To keep a run that has begun, let decode() return a substitute."
 # Where a sample is, for errors, and its fields: a tar file's bytes by extension, or a JSON object.
 Record = tuple[str, dict[str, Any]]
 
@@ -207,13 +208,14 @@ def own_batches(
         yield batch
 
 
-def held_out_batches(paths: list[Path], args: Namespace) -> Iterator[list[Any]]:
-    """Each rank takes whole shards. Some may get none."""
+def held_out_batches(shards: list[tuple[Path, int]], args: Namespace) -> Iterator[list[Any]]:
+    """Each rank takes a stretch of the samples."""
+    own = basics.share(sum(count for _, count in shards), dist.get_rank())
+    records = zip(own, read_from(shards, own.start), strict=False)
+    keys = (((args.seed, number), record) for number, record in records)
     batch_size = len(basics.share(args.global_batch_size, dist.get_rank()))
-    for path in paths[dist.get_rank() :: dist.get_world_size()]:
-        keys = (((args.seed, number), record) for number, record in enumerate(read_shard(path)))
-        while batch := list(itertools.islice(keys, batch_size)):
-            yield batch
+    while batch := list(itertools.islice(keys, batch_size)):
+        yield batch
 
 
 def decoded(batches: Iterator[list[Any]], args: Namespace) -> DataLoader:
@@ -224,34 +226,38 @@ def decoded(batches: Iterator[list[Any]], args: Namespace) -> DataLoader:
 
 @torch.no_grad()
 def evaluate(
-    module: nn.Module, paths: list[Path], device: torch.device, args: Namespace
+    module: nn.Module, shards: list[tuple[Path, int]], device: torch.device, args: Namespace
 ) -> dict[str, float]:
     basics.share_buffers(module)
     module.eval()
-    totals = torch.zeros(3, dtype=torch.float64, device=device)
-    # Shards differ in length, so use the bare module: DDP would wait for ranks that have finished.
-    for inputs, labels in decoded(held_out_batches(paths, args), args):
+    totals = torch.zeros(2, device=device)
+    seen = torch.tensor(0, device=device)
+    # Shares differ in length, so use the bare module: DDP would wait for ranks that have finished.
+    for inputs, labels in decoded(held_out_batches(shards, args), args):
         logits = module(inputs.to(device))
         labels = labels.to(device)
         totals[0] += F.cross_entropy(logits, labels, reduction="sum")
         totals[1] += (logits.argmax(dim=1) == labels).sum()
-        totals[2] += len(labels)
+        seen += len(labels)
     module.train()
     dist.all_reduce(totals)
-    loss_sum, correct, seen = totals.tolist()
-    return {"test_loss": loss_sum / seen, "test_accuracy": correct / seen, "test_count": int(seen)}
+    dist.all_reduce(seen)
+    loss, accuracy = (totals / seen).tolist()
+    return {"test_loss": loss, "test_accuracy": accuracy, "test_count": int(seen)}
 
 
 def list_shards(given: list[Path]) -> list[Path]:
     shards = []
     for path in given:
-        files = sorted(path.rglob("[!.]*")) if path.is_dir() else [path]
+        files = sorted(path.glob("[!.]*")) if path.is_dir() else [path]
         found = [file for file in files if file.name.endswith(SHARDS) and file.is_file()]
         if not found:
             basics.fail(f"{path} is no shard, and has none. Give files of {', '.join(SHARDS)}.")
-        others = [file for file in set(files) - set(found) if not file.is_dir()]
+        others = set(files) - set(found)
         if others:
-            basics.say(f"note: {len(others)} files are no shards, such as {min(others)}.")
+            basics.say(
+                f"note: not read: {len(others)} files or directories, such as {min(others)}."
+            )
         shards += found
     return list({path.resolve(): path for path in shards}.values())
 
@@ -291,12 +297,11 @@ def describe(paths: list[Path]) -> str:
 def main(args: Namespace) -> None:
     device = basics.ddp_setup(args)
     train, test = find_data(args)
-    data = describe([*train, *test])
+    data = f"{describe(train)}, and held out {describe(test)}"
 
     basics.seed_from(args.seed)
     module = make_model(args.classes).to(device)
     model = DDP(module, device_ids=None if device.type == "cpu" else [device.index])
-    basics.warm_up(model, torch.zeros(2, 784, device=device))
     optimizer = OPTIMIZERS[args.optimizer](module.parameters(), lr=args.lr)
 
     snapshot = basics.load_snapshot(args, data)
@@ -307,8 +312,11 @@ def main(args: Namespace) -> None:
         module.load_state_dict(snapshot["MODEL_STATE"])
         optimizer.load_state_dict(snapshot["OPTIMIZER_STATE"])
     shards = list(zip(train, counts[: len(train)], strict=True))
-    if sum(counts[len(train) :]) == 0:
+    held_out = list(zip(test, counts[len(train) :], strict=True))
+    if not any(count for _, count in held_out):
         raise BadShard(f"{test[0]} has no samples to score")
+    example, _ = decode_record(next(read_from(held_out, 0)), args.classes)
+    basics.warm_up(model, torch.stack([example, example]).to(device))
 
     # DDP divides the gradients by the world size. Undo that, and divide by the global batch.
     scale = dist.get_world_size() / args.global_batch_size
@@ -324,7 +332,7 @@ def main(args: Namespace) -> None:
 
         if steps_done % args.eval_every == 0 or steps_done == args.steps:
             basics.require_finite(module.parameters())
-            scores = evaluate(module, test, device, args)
+            scores = evaluate(module, held_out, device, args)
             history.append(basics.report(steps_done, train_loss=basics.mean_loss(losses), **scores))
             snapshot = {
                 "STEP": steps_done,
@@ -355,4 +363,4 @@ if __name__ == "__main__":
         main(arguments().parse())
     except BadShard as error:
         # From a loader's worker it arrives with a traceback before it.
-        basics.fail(f"{str(error).splitlines()[-1]}. Mend it, or leave it out.")
+        basics.fail(f"{str(error).splitlines()[-1]}. {ADVICE}")

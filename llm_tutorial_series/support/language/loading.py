@@ -133,5 +133,5 @@ def describe_passes(train: Mixture, names: list[str], layout: Layout, args: Name
     shares = zip(train.shares, train.sources, strict=True)
     filled_rows = args.global_batch_size * sum(n * filled_share(source) for n, source in shares)
     rows = layout.rows(args) * layout.accumulate * layout.data_parallel_size
-    padding = max(0, 1 - filled_rows / rows)
+    padding = max(0, 1 - float(filled_rows) / rows)
     say(f"{args.steps:,} steps make {', '.join(passes)} | {padding:.0%} of a batch is padding")
