@@ -48,7 +48,6 @@ from support.runtime import (
     count,
     local_device,
     non_negative,
-    note,
     one_line_errors,
     process,
     restart_safe_store,
@@ -295,7 +294,7 @@ def main(args: Namespace) -> None:
     if args.lr is None:
         args.lr = recipe.usual_rate(source.shape["hidden_size"], source.pretrained, args)
     if model.config.num_experts_per_tok == 1:
-        note("Mixtral gives a lone expert the weight 1, so only the balance loss trains a router.")
+        say("note: a lone expert has the weight 1, so only the balance loss trains the routers.")
     if args.balance_weight is None:
         args.balance_weight = source.config.get("router_aux_loss_coef", 0.02)
     optimizer = recipe.build_optimizer(list(model.parameters()), args)
