@@ -351,7 +351,7 @@ SET_DEVICE = re.search(r"    if device.type != .*\n.*set_device_index.*\n", LESS
 MISTAKES = {
     "dropped .to(device)": (
         LESSON_3,
-        [("data.facts).to(device)", "data.facts)")],
+        [("    module = module.to(device)\n", "")],
         "module parameters",
     ),
     "a total left on the CPU": (
@@ -374,7 +374,7 @@ MISTAKES = {
     ),
     "set-up calls swapped": (
         LESSON_3,
-        [(SET_DEVICE, ""), ("\n\ndef train(", f"{SET_DEVICE}\n\ndef train(")],
+        [(SET_DEVICE, ""), ("\n\ndef mean_count(", f"{SET_DEVICE}\n\ndef mean_count(")],
         "set too late",
     ),
 }

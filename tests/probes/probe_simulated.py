@@ -225,6 +225,10 @@ def register_device(devices, first):
     for name, operation in {
         "empty.memory_format": aten.empty.memory_format,
         "empty_strided": aten.empty_strided.default,
+        # PyTorch's own would resize an empty tensor, which a SimTensor's shape does not follow.
+        "arange": aten.arange.default,
+        "arange.start": aten.arange.start,
+        "arange.start_step": aten.arange.start_step,
     }.items():
         kernels.impl(name, functools.partial(compute, operation), "PrivateUse1")
     kernels.impl(

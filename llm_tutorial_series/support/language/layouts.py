@@ -10,6 +10,8 @@ import torch.distributed as dist
 
 from ..runtime import UsageError
 
+FLAGS = ("replicas", "tp", "pp", "microbatches", "accumulate")
+
 
 class Dimension(NamedTuple):
     """A lesson's own way to split the work, among neighbouring ranks of those that FSDP uses."""
@@ -149,7 +151,7 @@ def check_layout(asked: Layout, shape: dict[str, Any], args: Namespace) -> None:
         return
 
     def flags(layout: Layout) -> dict[str, int]:
-        return layout.sizes | {"microbatches": layout.microbatches, "accumulate": layout.accumulate}
+        return layout.sizes | {name: getattr(layout, name) for name in FLAGS}
 
     def distance(layout: Layout) -> float:
         return sum(abs(math.log(size / flags(asked)[name])) for name, size in flags(layout).items())

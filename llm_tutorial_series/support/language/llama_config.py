@@ -28,9 +28,9 @@ LLAMA_3 = ("factor", "low_freq_factor", "high_freq_factor", "original_max_positi
 MOST_LAYERS = 1000
 
 
-def preset_config(name: str, architecture: Architecture) -> dict[str, Any]:
-    """Of the architecture's first family."""
-    family, implied = next(iter(architecture.families.items()))
+def preset_config(name: str, families: dict[str, dict[str, Any]] | None = None) -> dict[str, Any]:
+    """Of the first of an architecture's families."""
+    family, implied = next(iter(families.items())) if families else ("llama", {})
     config = {"architectures": [f"{family.title()}ForCausalLM"], "model_type": family} | implied
     config |= {"vocab_size": 256, "tie_word_embeddings": False}
     config |= {"rms_norm_eps": 1e-5, "rope_theta": 10_000.0}

@@ -90,7 +90,7 @@ def locate(model: str, *patterns: str) -> Path:
 def read_config(model: str, architecture: Architecture) -> Source:
     """Without its tokenizer and its weights."""
     if model in PRESETS:
-        config = preset_config(model, architecture)
+        config = preset_config(model, architecture.families)
     else:
         config = read_json(locate(model) / "config.json")
     shape = shape_of(config, f"the config of {model}", architecture)

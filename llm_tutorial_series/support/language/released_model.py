@@ -55,8 +55,10 @@ def all_weights(shape: dict[str, Any]) -> int:
 
 
 class ReleasedLlama(Architecture):
+    file = "llama.py"
+
     def __init__(self) -> None:
-        super().__init__(None, None, {"llama": {}}, REQUIRED, {})
+        super().__init__(None, dict, {"llama": {}}, REQUIRED, {})
 
     @property
     def config_fields(self) -> list[str]:
