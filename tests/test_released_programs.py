@@ -2,6 +2,7 @@
 
 import json
 import re
+import re
 import shutil
 import tarfile
 
@@ -201,7 +202,9 @@ def test_a_released_language_model_lesson(
         launch.python(each, "--plan", 4, "--model", "100m").succeeds().stdout.split("Python and")[0]
         for each in (released / script.relative_to(ROOT), old_scripts(script), script)
     ]
-    assert "activations" in plans[0] and plans[0] == plans[1] == plans[2]
+    assert "activations" in plans[0] and plans[1] == plans[2]
+    # The release's activations left out a part of the head's gradients.
+    assert re.sub("activations.*", "", plans[0]) == re.sub("activations.*", "", plans[1])
 
 
 @pytest.mark.parametrize("release", [2])
