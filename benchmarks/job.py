@@ -143,7 +143,8 @@ class Job(contextlib.AbstractContextManager):
 
     @property
     def first_epoch_seconds(self) -> float:
-        row = self.rows()[0]
+        # A recipe prints before it saves, so it may have been paused in between.
+        row = self.rows()[0] if (self.out / "metrics.jsonl").exists() else {}
         rate = row.get("samples_per_s") or row.get("tokens_per_s")
         # A recipe logs no rate, so its start-up counts too.
         return self.samples_an_epoch / rate if rate else self.epochs_done_at[0]
