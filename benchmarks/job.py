@@ -143,8 +143,9 @@ class Job(contextlib.AbstractContextManager):
 
     @property
     def first_epoch_seconds(self) -> float:
-        # A recipe prints before it saves, so it may have been paused in between.
-        row = self.rows()[0] if (self.out / "metrics.jsonl").exists() else {}
+        # A recipe prints its row before it writes it, and may have been paused in between.
+        rows = self.rows() if (self.out / "metrics.jsonl").exists() else []
+        row = rows[0] if rows else {}
         rate = row.get("samples_per_s") or row.get("tokens_per_s")
         # A recipe logs no rate, so its start-up counts too.
         return self.samples_an_epoch / rate if rate else self.epochs_done_at[0]
