@@ -348,7 +348,7 @@ class Plan:
             words += ["--test_data", self.inputs.text(0.002)]
             return Run("llm_tutorial_series", script, ranks, words)
 
-        llama = self.inputs.llama("four heads", num_key_value_heads=4)
+        llama = self.inputs.llama("long", num_key_value_heads=4, max_position_embeddings=8192)
         mixtral = self.inputs.llama("mixtral", **MIXTRAL)
         runs = {}
         for name, length in (("short", 64), ("long", 8192)):
