@@ -33,6 +33,7 @@ def assert_same_scores(out, reference, within):
 
 
 @each_recipe
+@pytest.mark.ci_cases("contrastive", "gan", "plateau")
 def test_three_ranks_equal_one_process_and_resume_at_two(recipe, launch, tmp_path):
     # 100 gives the ranks unequal shares, and makes an epoch of 50 steps.
     words = ["--optimizer", "sgd", "--global_batch_size", 100, "--eval_every", 20, "--steps"]
@@ -45,7 +46,7 @@ def test_three_ranks_equal_one_process_and_resume_at_two(recipe, launch, tmp_pat
 
 
 @each_recipe
-@pytest.mark.ci_cases("stream", "gan")
+@pytest.mark.ci_cases("gan")
 def test_kills_give_the_same_bits(recipe, launch, tmp_path):
     words = [3, recipe, "--steps", 60, "--eval_every", 10, "--out"]
     launch.torchrun(*words, "unbroken").succeeds()

@@ -15,6 +15,7 @@ import json
 import os
 import random
 import tarfile
+import unicodedata
 import zlib
 from argparse import Namespace
 from collections.abc import Iterator
@@ -50,7 +51,8 @@ def decode(fields: dict[str, Any], classes: int) -> tuple[torch.Tensor, int]:
     """Put your own decoding and augmentation here. This makes 784 numbers of a picture or text."""
     if "text" in fields:
         label = int(str(fields["label"]))
-        words = [zlib.crc32(word.encode()) % 784 for word in fields["text"].lower().split()]
+        text = unicodedata.normalize("NFC", fields["text"]).lower()
+        words = [zlib.crc32(word.encode()) % 784 for word in text.split()]
         inputs = np.bincount(words, minlength=784).astype(np.float32)
     else:
         label = int(fields["cls"])
