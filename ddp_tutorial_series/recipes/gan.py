@@ -44,10 +44,14 @@ def make_data() -> tuple[WithNoise, WithNoise]:
 
 
 def make_generator() -> nn.Module:
+    # Without normalisation, some runs stall far from the data. LayerNorm, unlike BatchNorm, does
+    # not depend on how the batch is shared among the ranks.
     return nn.Sequential(
         nn.Linear(NOISE, 128),
+        nn.LayerNorm(128),
         nn.SiLU(),
         nn.Linear(128, 256),
+        nn.LayerNorm(256),
         nn.SiLU(),
         nn.Linear(256, 784),
         nn.Tanh(),
