@@ -27,14 +27,15 @@ from harness.tasks import own_task
 
 both_lessons = pytest.mark.parametrize("lesson", [LESSON_4.name, LESSON_5.name])
 # A file called hold-NAME keeps a rank in that function, in one long call that runs no signal
-# handler.
+# handler. `totals` is also tried before training, and is held only after.
 HELD = """
 import datetime, os
-def held(function, after_calls):
-    calls = []
+from torch.optim.optimizer import register_optimizer_step_post_hook
+steps = []
+register_optimizer_step_post_hook(lambda *_: steps.append(1))
+def held(function, after_steps):
     def call(*words):
-        calls.append(1)
-        if len(calls) > after_calls and os.path.exists(f"hold-{function.__name__}"):
+        if len(steps) >= after_steps and os.path.exists(f"hold-{function.__name__}"):
             os.write(1, f"held {os.getpid()}\\n".encode())
             torch.distributed.HashStore().wait(["never"], datetime.timedelta(seconds=170))
         return function(*words)

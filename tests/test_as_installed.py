@@ -34,8 +34,8 @@ def as_a_new_user(folder, tmp_path):
     return copy, {"PYTHON": None, "PATH": f"{programs}:{os.environ['PATH']}"}
 
 
-@pytest.mark.parametrize("variant", ["as written", "little held out"])
-@pytest.mark.ci_cases("little held out")
+@pytest.mark.parametrize("variant", ["as written", "four steps"])
+@pytest.mark.ci_cases("four steps")
 def test_the_readmes_fine_tuning_command_and_its_result(variant, launch, tmp_path):
     copy, env = as_a_new_user(LLM.name, tmp_path)
     env |= {"HF_HOME": tmp_path / "empty cache"}
@@ -43,9 +43,9 @@ def test_the_readmes_fine_tuning_command_and_its_result(variant, launch, tmp_pat
     train, generate = (
         line for line in readme.splitlines() if re.match(r"(bash|python) .* runs/smol\b", line)
     )
-    if variant == "little held out":  # Evaluation is over half of the command's time.
+    if variant == "four steps":
         first_lines(LLM / "sample_data/sentences.txt", 30, copy)
-        train += " --test_data sentences.txt"
+        train += " --test_data sentences.txt --steps 4"
 
     launch.command("bash", "-c", train, cwd=copy, env=env).succeeds(1800)
     rows = metrics(copy / "runs/smol")
@@ -77,6 +77,7 @@ def test_llm_finetunes_command_and_its_chat(variant, launch, tmp_path):
     [("ddp_tutorial_series", [2, 1]), ("parameter_server", ["--epochs", 1])],
     ids=["ddp", "rpc"],
 )
+@pytest.mark.ci_cases("ddp")
 def test_a_data_set_is_downloaded(folder, words, mirror, launch, tmp_path):
     (copy, env), (asked, options) = as_a_new_user(folder, tmp_path), mirror
     words = [*words, "--data", "fashion-mnist", "--batch_size", 8, "--out", "out"]

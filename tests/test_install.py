@@ -49,13 +49,21 @@ def wheel(clone):
     return next(clone.parent.glob("*.whl"))
 
 
-def install(directory, *source):
+def source(kind, clone, wheel):
+    return {
+        "wheel": [wheel],
+        "git": [f"git+{clone.as_uri()}"],
+        "editable": ["--editable", clone],
+    }[kind]
+
+
+def install(directory, *words):
     """Into a new environment that borrows this one's packages, to save installing PyTorch again."""
     venv.create(directory, symlinks=True)
     python = directory / "bin/python"
     packages = Path(call(python, "-c", "import site; print(site.getsitepackages()[0])").strip())
     (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
-    call(python, "-m", "pip", "install", "--no-index", "--no-build-isolation", *source)
+    call(python, "-m", "pip", "install", "--no-index", "--no-build-isolation", *words)
     return directory / "bin/distributed-examples"
 
 
@@ -66,13 +74,8 @@ def test_the_wheel_adds_one_top_level_name(wheel):
 
 @pytest.mark.parametrize("kind", ["wheel", "git", "editable"])
 @pytest.mark.ci_cases("wheel", "editable")
-def test_list_copy_and_run(kind, clone, wheel, small, small_text, small_table, launch, tmp_path):
-    source = {
-        "wheel": [wheel],
-        "git": [f"git+{clone.as_uri()}"],
-        "editable": ["--editable", clone],
-    }[kind]
-    command = install(tmp_path / "environment", *source)
+def test_list_copy_and_run(kind, clone, wheel, small, launch, tmp_path):
+    command = install(tmp_path / "environment", *source(kind, clone, wheel))
     no_torch = {"patch": {"code": "import sys; sys.modules['torch'] = None"}}
     listing = launch.command(command, "list", **no_torch).succeeds().stdout
     assert [line.split()[0] for line in listing.splitlines()] == FOLDERS
@@ -108,21 +111,14 @@ def test_list_copy_and_run(kind, clone, wheel, small, small_text, small_table, l
         job = launch.command(command, "check", "--steps", 30, sample, "{share:24}").succeeds()
         assert "0 faults, 10 ok" in job.stdout
         launch.command(command, "run", "ddp_tutorial_series", 2, 1, "--data", small).succeeds()
-        launch.command(
-            command, "run", "rnn_rpc", "--data", small_text, "--epochs", 1, forked={}
-        ).succeeds()
-        for words in (
-            ["llm_tutorial_series", "--data", small_text, "--steps", 1],
-            ["ddp_rpc", "all_to_all.py", "--data", small_table, "--epochs", 1],
-            ["parameter_server", "local_sgd.py", "--data", small, "--epochs", 1],
-            ["launcher_example", "--megabytes", 1],
-        ):
-            job = launch.command(command, "run", *words, forked={}).succeeds()
-            assert re.search("train loss|bandwidth", job.stdout)
-        assert [
-            metrics(tmp_path / "runs" / out)[0]["world_size"]
-            for out in ("multigpu_torchrun", "main")
-        ] == [
-            2,
-            2,
-        ]
+        assert metrics(tmp_path / "runs/multigpu_torchrun")[0]["world_size"] == 2
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["wheel", "git"])
+def test_each_folders_main_job(kind, clone, wheel, launch, tmp_path):
+    command = install(tmp_path / "environment", *source(kind, clone, wheel))
+    for folder in FOLDERS:
+        (directory := tmp_path / folder).mkdir()
+        job = launch.command(command, "run", folder, cwd=directory).succeeds()
+        assert re.search("train loss|bandwidth|0 faults", job.stdout), job

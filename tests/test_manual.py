@@ -46,7 +46,8 @@ def shortened(words, folder):
     if "recipe.add_arguments" in source or "import basics" in source:
         return [*words, "--steps", "2", "--eval_every", "2"]
     if '"total_epochs"' not in source:
-        return words + ["--epochs", "1"] * ('"--epochs"' in source)
+        has_epochs = '"--epochs"' in source or "from recipe import" in source
+        return words + ["--epochs", "1"] * has_epochs
     first = words.index(script) + 1 if script in words else 2
     first += "run_example.sh" in words and "".join(words[first : first + 1]).isdigit()  # PROCESSES.
     given = "".join(words[first : first + 1]).isdigit()
@@ -54,7 +55,10 @@ def shortened(words, folder):
 
 
 @pytest.mark.parametrize("readme", READMES, ids=name)
-def test_the_commands_run(readme, launch, tmp_path):
+@pytest.mark.parametrize(
+    "length", ["shortened", pytest.param("as written", marks=pytest.mark.exhaustive)]
+)
+def test_the_commands_run(readme, length, launch, tmp_path):
     for folder in [*FOLDERS, "tools"]:
         shutil.copytree(
             ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("runs", ".*")
@@ -68,10 +72,9 @@ def test_the_commands_run(readme, launch, tmp_path):
         words = [
             str(p) for word in words for p in (sorted(cwd.glob(word)) if "*" in word else [word])
         ]
-        words = [
-            str(cwd / w) if w.endswith(".py") and words[0] != "bash" else w
-            for w in shortened(words, cwd)
-        ]
+        if length == "shortened":
+            words = shortened(words, cwd)
+        words = [str(cwd / w) if w.endswith(".py") and words[0] != "bash" else w for w in words]
         if words[0] == "bash":
             launch.command(*words, cwd=cwd, forked={})
         else:

@@ -67,7 +67,7 @@ def test_torchrun_restarts_a_recipe(launch, tmp_path):
 
 
 @each_recipe
-@pytest.mark.ci_cases("contrastive", "gan")
+@pytest.mark.ci_cases("gan")
 def test_the_checker_finds_nothing(recipe, launch):
     job, report = check(launch, recipe, *CHECKED)
     assert job.status == 0

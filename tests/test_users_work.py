@@ -225,11 +225,17 @@ def test_a_best_model_by_another_score_is_kept_and_predict_mentions_the_best(
     )
 
 
-@scripts(LESSON_1, FSDP, RNN, HYBRID, LOCAL_SGD)
+@scripts(LESSON_1, RNN, HYBRID, LOCAL_SGD)
 def test_a_second_data_flag_is_refused(script, launch):
     launch.python(script, "--data", "a.jsonl", "--data", "b.jsonl").refuses(
         "--data", "a.jsonl", "b.jsonl"
     )
+
+
+def test_the_llama_lessons_read_every_data_flag(small_text, launch):
+    for first, second in [(small_text, "missing.txt"), ("missing.txt", small_text)]:
+        job = launch.python(FSDP, "--tokenise_only", "--data", first, "--data", second)
+        job.refuses("missing.txt")
 
 
 def test_repeated_flags(monkeypatch):
