@@ -34,8 +34,8 @@ def as_a_new_user(folder, tmp_path):
     return copy, {"PYTHON": None, "PATH": f"{programs}:{os.environ['PATH']}"}
 
 
-@pytest.mark.parametrize("variant", ["as written", "four steps"])
-@pytest.mark.ci_cases("four steps")
+@pytest.mark.parametrize("variant", ["as written", "little held out"])
+@pytest.mark.ci_cases("little held out")
 def test_the_readmes_fine_tuning_command_and_its_result(variant, launch, tmp_path):
     copy, env = as_a_new_user(LLM.name, tmp_path)
     env |= {"HF_HOME": tmp_path / "empty cache"}
@@ -43,9 +43,9 @@ def test_the_readmes_fine_tuning_command_and_its_result(variant, launch, tmp_pat
     train, generate = (
         line for line in readme.splitlines() if re.match(r"(bash|python) .* runs/smol\b", line)
     )
-    if variant == "four steps":
+    if variant == "little held out":  # Evaluation and saving are most of the command's time.
         first_lines(LLM / "sample_data/sentences.txt", 30, copy)
-        train += " --test_data sentences.txt --steps 4"
+        train += " --test_data sentences.txt --save_every_steps 10"
 
     launch.command("bash", "-c", train, cwd=copy, env=env).succeeds(1800)
     rows = metrics(copy / "runs/smol")
