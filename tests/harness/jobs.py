@@ -36,6 +36,10 @@ ALONE, FSDP, TENSOR, PIPELINE = LLM_LESSONS
 CONTEXT = LLM / "context_parallel.py"
 EXPERT = LLM / "expert_parallel.py"
 LIMIT = 400  # It only ends a test that hangs. Each promise's own bound is given where it is tested.
+# A port that the kernel chose could go to another job before ours listens on it. So each of
+# pytest's workers has its own, below those that the kernel hands out.
+FIRST_PORT = 10_000 + 500 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+PORTS = iter(range(FIRST_PORT, FIRST_PORT + 500))
 
 
 def until(condition, what, seconds=LIMIT):
@@ -49,9 +53,11 @@ def until(condition, what, seconds=LIMIT):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    for port in PORTS:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise AssertionError("this worker has no port left")
 
 
 def first_lines(source, lines, directory):
