@@ -43,9 +43,9 @@ def test_the_readmes_fine_tuning_command_and_its_result(variant, launch, tmp_pat
     train, generate = (
         line for line in readme.splitlines() if re.match(r"(bash|python) .* runs/smol\b", line)
     )
-    if variant == "little held out":  # Evaluation and saving are most of the command's time.
+    if variant == "little held out":  # Evaluation is over half of the command's time.
         first_lines(LLM / "sample_data/sentences.txt", 30, copy)
-        train += " --test_data sentences.txt --save_every_steps 10"
+        train += " --test_data sentences.txt"
 
     launch.command("bash", "-c", train, cwd=copy, env=env).succeeds(1800)
     rows = metrics(copy / "runs/smol")
