@@ -48,8 +48,8 @@ class Plan:
     ranks: int
     gsm8k: Path | None = None
 
-    def images(self, model: str, share: float) -> list[Any]:
-        data = self.inputs.images(share)
+    def images(self, model: str, share: float, all_tests: bool = False) -> list[Any]:
+        data = self.inputs.images(share, all_tests)
         return [
             "--data",
             data,
@@ -218,24 +218,16 @@ class Plan:
         options = ["--accumulate 4", "--compile", "--compress bf16", "--compress fp16", "--clip 1"]
         runs = {"no option": self.series(LESSON_5, "cnn", 0.1)}
         for option in [*options, "--precision bf16", "--precision fp16"]:
-            # Most CPUs only emulate half precision.
-            slow = "precision" in option and self.device == "cpu"
-            runs[option] = self.series(LESSON_5, "cnn", 0.01 if slow else 0.1, *option.split())
+            runs[option] = self.series(LESSON_5, "cnn", 0.1, *option.split())
         runs["--accumulate 4"].samples_a_step *= 4
         return Comparison("Lesson 5", runs, most_rounds=3)
 
     def to_90(self) -> Comparison:
-        flags = [
-            "--schedule",
-            "onecycle",
-            "--lr",
-            0.004,
-            "--data",
-            self.inputs.images(all_tests=True),
-        ]
+        arguments = [3, *self.images("cnn", 1, all_tests=True)]
+        arguments += ["--schedule", "onecycle", "--lr", 0.004]
         scripts = {"lesson 3": LESSON_3, "usual recipe": "peers/usual.py"}
         runs = {
-            name: self.series(script, "cnn", 1, *flags, epochs=3)
+            name: Run("ddp_tutorial_series", script, self.ranks, arguments, BATCH * self.ranks)
             for name, script in scripts.items()
         }
         return Comparison("Time to 90%", runs, most_rounds=1, measure=one_by_one)
@@ -458,6 +450,7 @@ SHORT = [
     "slow_trainer",
     "rnn_rpc",
     "sparse_hook",
+    "to_90",
     "stream",
     "llama",
     "experts",
