@@ -21,7 +21,7 @@ from llm_tutorial_series.support.language.probes import (
     same_fingerprint,
 )
 
-GENERATE, SMOL = LLM / "generate.py", "HuggingFaceTB/SmolLM2-135M-Instruct"
+GENERATE, SMOL = LLM / "generate.py", "HuggingFaceTB/SmolLM2-135M"
 FINGERPRINTS = ast.literal_eval(
     re.search(r"FINGERPRINTS.*? = (\{.*?\})", (LLM / "llama.py").read_text(), re.S)[1]
 )
