@@ -22,7 +22,7 @@ from .tokenizing import Bytes
 
 
 def name_of(paths: list[Path]) -> str:
-    return str(paths[0]) if len(paths) == 1 else f"{len(paths):,} files from {paths[0]} on"
+    return str(paths[0]) if len(paths) == 1 else f"{paths[0]} (and {len(paths) - 1:,} more)"
 
 
 def join_files(files: list[CachedFile], tokenizer: Bytes) -> StoredTokens:
