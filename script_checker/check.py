@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from checker.arguments import problem_with
+from checker.scratch import Scratch, Unprotected, best_protected, new_root
 from checker.settings import COMPARED_STEPS, DEFAULT_SECONDS, DEFAULT_STEPS
 
 say = functools.partial(print, flush=True)
@@ -56,6 +57,11 @@ def arguments() -> argparse.Namespace:
         "--timeout", type=float, default=120, help="most seconds to wait for a step (default: 120)"
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the report here")
+    parser.add_argument(
+        "--unprotected",
+        action="store_true",
+        help="run even where the kernel cannot keep the script from changing your files",
+    )
     parser.add_argument("script", type=Path, help="what you would give to torchrun or python")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's own")
     args = parser.parse_args()
@@ -79,26 +85,37 @@ def arguments() -> argparse.Namespace:
     return args
 
 
+def choose_scratch(root: Path, may_be_unprotected: bool) -> Scratch:
+    try:
+        return best_protected(root)
+    except Unprotected as reason:
+        danger = f"{reason}, so the script could change or delete your files"
+        if not may_be_unprotected:
+            fail(f"{danger}. To run it all the same, give --unprotected")
+        say(f"note: {danger}.")
+        return Scratch(root)
+
+
 def main(args: argparse.Namespace) -> int:
     # Before torch is imported. The ranks are forks of this process, which keep no threads.
     os.environ["OMP_NUM_THREADS"] = "1"
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     warnings.filterwarnings("ignore", "Failed to initialize NumPy")
     say(f"Checking {args.script} with --processes {args.processes}, on the CPU.")
-    from checker import plan, report
-    from checker.scratch import new_scratch
+    with new_root() as root:
+        scratch = choose_scratch(root, args.unprotected)
+        scratch.mirror_download_caches()
+        from checker import plan, report
 
-    with new_scratch() as scratch:
-        try:
-            trials = plan.run_trials(plan.Launcher(scratch, args, say))
-            verdicts = report.judge(trials, scratch)
-            problem = report.could_not_run(trials.as_written, verdicts)
-            if trials.as_written.failure and problem:
-                print(scratch.shown(trials.as_written.failure), file=sys.stderr)
-        except plan.Refused as refusal:
-            problem = str(refusal)
-            verdicts = {}
+        trials = plan.run_trials(plan.Launcher(scratch, args, say))
+        verdicts = report.judge(trials, scratch)
+        problem = report.could_not_run(trials.as_written, verdicts)
         if problem:
+            failure = trials.as_written.failure
+            if failure:
+                print(scratch.shown(failure), file=sys.stderr)
+            if "Permission denied" in failure:
+                problem += scratch.advice
             problem = scratch.shown(problem)
             verdicts = report.only_faults(verdicts, problem)
 

@@ -7,17 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from . import saves
+from . import keeper, saves
 from .arguments import filled_in
 from .records import Trial
 from .restarts import Restart
 from .scratch import Scratch
 from .settings import COMPARED_STEPS, DEFAULT_SECONDS, DEFAULT_STEPS, Settings
 from .trial import run_trial
-
-
-class Refused(Exception):
-    """The script was stopped before it could do harm."""
 
 
 @dataclass
@@ -58,8 +54,8 @@ class Launcher:
             starts_own_processes=self.starts_own_processes,
             **options,
         )
-        # Through the mirror, so that what the script writes beside itself lands there too.
-        script = self.scratch.mirrored(self.args.script.resolve())
+        # In a mirror too, what the script writes beside itself should land there.
+        script = self.scratch.in_trial(self.args.script.resolve())
         if not script.exists():
             script = self.args.script.resolve()
         words = filled_in(self.args.arguments, self.scratch.out, processes, resumed)
@@ -67,10 +63,11 @@ class Launcher:
         began = time.monotonic()
         command = [str(script), *words]
         timeout = self.args.timeout
-        trial = run_trial(self.scratch, settings, command, processes, timeout, has_seen_enough)
-        for refusal in trial.all("refused"):
-            line = f" at {refusal.where}" if refusal.where else ""
-            raise Refused(f"the script was stopped{line}, because {refusal.reason}")
+        trial = keeper.run(
+            functools.partial(
+                run_trial, self.scratch, settings, command, processes, timeout, has_seen_enough
+            )
+        )
         seconds = time.monotonic() - began
         self.say(f"  {title:32}{trial.length:5} steps {seconds:5.1f} s  {trial.outcome}")
         return trial

@@ -29,6 +29,9 @@ def judge(trials: Trials, scratch: Scratch) -> dict[str, Verdict]:
 
 def could_not_run(trial: Trial, verdicts: dict[str, Verdict]) -> str | None:
     """Why the script as written did not train, unless that is itself a finding."""
+    for refusal in trial.all("refused"):
+        line = f" at {refusal.where}" if refusal.where else ""
+        return f"the script was stopped{line}, because {refusal.reason}"
     if verdicts["collectives"].status == "fault":
         return None
     if trial.outcome == "crashed":

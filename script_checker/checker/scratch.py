@@ -1,96 +1,129 @@
-"""The directory that trials write in.
-
-It holds a mirror of the working directory: real directories, with a link in the place of each file.
-So relative paths find the user's data, and new files land in the mirror.
-"""
+"""The directory that gets all that trials write, and how the kernel keeps them to it."""
 
 import contextlib
+import functools
 import os
 import re
 import shutil
 import tempfile
-from collections import deque
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 
-# A larger directory is a data set. It is linked as a whole, as is everything past the total.
-MOST_IN_A_DIRECTORY = 200
-MOST_IN_ALL = 3000
+from . import keeper, landlock, view
+from .mirror import MOST_IN_ALL, link_entries, mirror
 
 
 class Scratch:
+    """A trial starts in a mirror of the working directory, and nothing keeps it there."""
+
+    advice = ""  # For a script that was denied a permission.
+
     def __init__(self, root: Path) -> None:
         self.root = root
-        self.out = root / "out"
         self.private = root / "private"
-        self.working_directory = self.mirrored(Path.cwd())
-        (root / "reference").mkdir()
+        self.written = root / "written"  # By the last trial.
+        self.own = self.written  # It has {out} and TMPDIR.
+        self.cache_variables: dict[str, str] = {}
 
-    def mirrored(self, path: Path) -> Path:
-        return self.root / "mirror" / path.relative_to(path.anchor)
+    @property
+    def out(self) -> Path:
+        return self.own / "out"
+
+    @property
+    def temporary(self) -> Path:
+        return self.own / "tmp"
+
+    def in_trial(self, path: Path) -> Path:
+        return self.written / "mirror" / path.relative_to(path.anchor)
 
     def shown(self, text: str) -> str:
         """With each path as the user would write it."""
         text = text.replace(str(self.out), "{out}")
-        text = text.replace(str(self.root / "mirror"), "")
+        text = text.replace(str(self.written / "mirror"), "")
         return re.sub(rf"(?<![\w./]){re.escape(os.path.join(Path.cwd(), ''))}", "", text)
 
     def reset(self) -> None:
         """Forget all that the last trial wrote."""
-        self.remove_files_made_outside()
-        for name in ("mirror", "out", "tmp", "made"):
-            shutil.rmtree(self.root / name, ignore_errors=True)
-            (self.root / name).mkdir()
-        self.link_parents()
-        self.link_working_directory()
+        remove(self.written)
+        mirror(Path.cwd(), self.in_trial(Path.cwd()))
+        for parent in Path.cwd().parents:  # For paths such as ../data.
+            link_entries(parent, self.in_trial(parent), MOST_IN_ALL)
 
-    def remove_files_made_outside(self) -> None:
-        """Otherwise the next trial, or the user's real job, would resume from them."""
-        for marker in (self.root / "made").glob("*"):
-            path = marker.readlink()
-            if path.is_dir() and not path.is_symlink():
-                shutil.rmtree(path)
-            else:
-                with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                    path.unlink()
-            marker.unlink()
+    def protect(self) -> None:
+        """Called in the process that starts a trial."""
 
-    def link_parents(self) -> None:
-        """For paths such as ../data."""
-        self.working_directory.mkdir(parents=True, exist_ok=True)
-        for parent in Path.cwd().parents:
-            for entry in entries(parent, MOST_IN_ALL):
-                if not self.mirrored(entry).exists():
-                    self.mirrored(entry).symlink_to(entry)
-
-    def link_working_directory(self) -> None:
-        waiting = deque(entries(Path.cwd()))
-        total = len(waiting)
-        while waiting:
-            path = waiting.popleft()
-            is_ours = path == self.root
-            if path.is_dir() and not (path.is_symlink() or path.name.startswith(".") or is_ours):
-                children = entries(path, MOST_IN_A_DIRECTORY + 1)
-                if len(children) <= min(MOST_IN_A_DIRECTORY, MOST_IN_ALL - total):
-                    self.mirrored(path).mkdir()
-                    waiting.extend(children)
-                    total += len(children)
-                    continue
-            self.mirrored(path).symlink_to(path)
+    def mirror_download_caches(self) -> None:
+        """They outlast a trial, so that a model is downloaded only once."""
+        home = os.environ.get("XDG_CACHE_HOME", "~/.cache")
+        defaults = {"HF_HOME": f"{home}/huggingface", "TORCH_HOME": f"{home}/torch"}
+        for name in (*defaults, "HF_HUB_CACHE", "HF_DATASETS_CACHE"):
+            if source := os.environ.get(name, defaults.get(name)):
+                target = self.root / "caches" / name
+                mirror(Path(source).expanduser().resolve(), target)
+                self.cache_variables[name] = str(target)
 
 
-def entries(directory: Path, most: int | None = None) -> list[Path]:
-    with contextlib.suppress(PermissionError), os.scandir(directory) as found:
-        return sorted(Path(entry.path) for entry in islice(found, most))
-    return []
+class WithLandlock(Scratch):
+    """A write outside the mirror, or through one of its links, is refused."""
+
+    advice = (
+        ". This system allows no private view of your files, so a trial cannot change them, and "
+        "can make new ones only in the working directory and in {out}"
+    )
+
+    def protect(self) -> None:
+        landlock.enter(self.root)
+
+
+class WithView(Scratch):
+    """Every path is as it really is, and may be written to."""
+
+    def in_trial(self, path: Path) -> Path:
+        return path
+
+    def reset(self) -> None:
+        remove(self.written)
+
+    def protect(self) -> None:
+        top = view.enter(self.written, self.root)
+        # On the working directory's overlay, because a rename cannot cross from one to another.
+        self.own = top / f".{self.root.name}"
+
+
+class Unprotected(Exception):
+    """The kernel allows neither way."""
+
+
+def try_protection(scratch: Scratch, _is_abandoned: keeper.IsAbandoned) -> Scratch:
+    scratch.protect()
+    return scratch
+
+
+def best_protected(root: Path) -> Scratch:
+    reasons = []
+    for name, scratch in (("a private view", WithView(root)), ("Landlock", WithLandlock(root))):
+        try:
+            return keeper.run(functools.partial(try_protection, scratch))
+        except OSError as error:
+            reasons.append(f"{name} ({error.strerror or error})")
+    raise Unprotected(f"this system allows neither {' nor '.join(reasons)}")
+
+
+def remove(directory: Path) -> None:
+    """Also what its owner may not enter, such as an overlay's work directory."""
+    for parent, names, _ in os.walk(directory):
+        for name in names:
+            if not Path(parent, name).is_symlink():
+                Path(parent, name).chmod(0o700)
+    if directory.exists():
+        shutil.rmtree(directory)
 
 
 @contextlib.contextmanager
-def new_scratch() -> Iterator[Scratch]:
-    with tempfile.TemporaryDirectory(prefix="checker-") as root:
-        scratch = Scratch(Path(root).resolve())
-        try:
-            yield scratch
-        finally:
-            scratch.remove_files_made_outside()
+def new_root() -> Iterator[Path]:
+    root = Path(tempfile.mkdtemp(prefix="checker-")).resolve()
+    try:
+        (root / "reference").mkdir()
+        yield root
+    finally:
+        remove(root)

@@ -1,6 +1,7 @@
 """Launch the script once, follow its records, and stop it.
 
 Each rank is a fork of the checker, which has imported torch already, and gets torchrun's variables.
+Their parent is a keeper, which has given up the right to change the user's files.
 """
 
 import atexit
@@ -14,13 +15,12 @@ import signal
 import socket
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from . import waiting, watcher
+from . import keeper, waiting, watcher
 from .records import Record, Trial
 from .scratch import Scratch
 from .settings import PULSE_SECONDS, RANK_VARIABLE, VARIABLE, Settings
@@ -36,7 +36,7 @@ def free_port() -> int:
         return probe.getsockname()[1]
 
 
-def common_variables(settings: Settings) -> dict[str, str]:
+def common_variables(settings: Settings, scratch: Scratch) -> dict[str, str]:
     python_path = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
     return {
         VARIABLE: settings.to_json(),
@@ -44,9 +44,10 @@ def common_variables(settings: Settings) -> dict[str, str]:
         "PYTHONDONTWRITEBYTECODE": "1",
         "PYTHONHASHSEED": "0",
         "PYTHONUNBUFFERED": "1",
-        "TMPDIR": f"{settings.scratch}/tmp",
+        "TMPDIR": str(scratch.temporary),
         "GLOO_SOCKET_IFNAME": LOOPBACK,
         "WANDB_MODE": "disabled",
+        **scratch.cache_variables,
     }
 
 
@@ -69,17 +70,9 @@ def torchrun_variables(rank: int, processes: int, per_node: int, port: int) -> d
     return {name: str(value) for name, value in variables.items()}
 
 
-def end_with_checker(checker: int) -> None:
-    """After kill -9, the checker cannot end the trial itself."""
-    while os.getppid() == checker:
-        time.sleep(PULSE_SECONDS)
-    os.killpg(0, signal.SIGKILL)
-
-
 def run_script(command: list[str], variables: dict[str, str], directory: Path, log: Path) -> None:
     """In the fork: become what `python SCRIPT ARGS` would be, with the watcher in it."""
     os.setsid()  # So that one signal reaches this process and all that it starts.
-    threading.Thread(target=end_with_checker, args=(os.getppid(),), daemon=True).start()
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_DFL)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -110,7 +103,12 @@ def run_trial(
     processes: int,
     timeout: float,
     has_seen_enough: Callable[[Trial], bool],
+    is_abandoned: keeper.IsAbandoned,
 ) -> Trial:
+    """In the keeper."""
+    scratch.protect()
+    scratch.out.mkdir(parents=True, exist_ok=True)
+    scratch.temporary.mkdir(exist_ok=True)
     shutil.rmtree(scratch.private, ignore_errors=True)
     scratch.private.mkdir()
     (scratch.private / "records.jsonl").touch()
@@ -127,14 +125,14 @@ def run_trial(
     started: list[Any] = []
     try:
         for number, variables in enumerate(launches):
-            variables = common_variables(settings) | variables
+            variables = common_variables(settings, scratch) | variables
             log = scratch.private / f"{number}.log"
-            arguments = (command, variables, scratch.working_directory, log)
+            arguments = (command, variables, scratch.in_trial(Path.cwd()), log)
             process = multiprocessing.get_context("fork").Process(target=run_script, args=arguments)
             process.start()
             started.append(process)
         with open(scratch.private / "records.jsonl", "rb") as file:
-            trial.outcome = follow(trial, file, started, timeout, has_seen_enough)
+            trial.outcome = follow(trial, file, started, timeout, has_seen_enough, is_abandoned)
         if trial.outcome == "crashed":
             trial.failure = first_failure(trial, started, scratch)
         elif trial.length == 0:
@@ -157,11 +155,12 @@ def follow(
     started: list[Any],
     timeout: float,
     has_seen_enough: Callable[[Trial], bool],
+    is_abandoned: keeper.IsAbandoned,
 ) -> str:
     """Read records until the trial has an outcome."""
     last_step = last_activity = time.monotonic()
     failed_at = None
-    while True:
+    while not is_abandoned():
         time.sleep(0.02)
         statuses = [process.exitcode for process in started]  # First, or records could be missed.
         now = time.monotonic()
@@ -191,6 +190,7 @@ def follow(
             return "hung"
         if now - last_step > timeout:
             return "hung" if is_idle else "too slow"
+    return "stopped"
 
 
 def first_failure(trial: Trial, started: list[Any], scratch: Scratch) -> str:
