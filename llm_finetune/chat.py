@@ -8,12 +8,11 @@ from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
-import jinja2
 import torch
 import transformers
 from flags import Parser, at_least
 from job import UsageError, one_line_errors
-from template import Template, Text
+from template import Template
 from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
 
 
@@ -32,6 +31,7 @@ def main(args: Namespace) -> None:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     device = accelerator if accelerator and args.device == "auto" else torch.device("cpu")
     transformers.logging.disable_progress_bar()
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It would build a plan for each new length.
     tokenizer = AutoTokenizer.from_pretrained(directory)
     dtype = torch.float32 if device.type == "cpu" else "auto"
     model = AutoModelForCausalLM.from_pretrained(directory, dtype=dtype).to(device)
@@ -44,12 +44,10 @@ def main(args: Namespace) -> None:
     messages = [{"role": "system", "content": args.system}] if args.system else []
     for line in args.prompt or typed_lines():
         messages.append({"role": "user", "content": line})
-        try:
-            # A model without a template was trained on plain text, and continues yours.
-            prompt = template.render(messages, prompt=True) if tokenizer.chat_template else line
-        except jinja2.TemplateError as error:
-            raise UsageError(f"the chat template refuses this: {error}") from error
-        tokens, _ = template.tokenise(Text(prompt))
+        if tokenizer.chat_template:
+            tokens = template.encode(template.render(messages, prompt=True))
+        else:  # It was trained on plain text, and continues yours.
+            tokens = template.with_start_token(template.encode(line))
         inputs = torch.tensor([tokens], device=device)
         output = model.generate(
             inputs,

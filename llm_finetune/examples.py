@@ -1,156 +1,209 @@
-"""Tokenise the rows, with each rank doing a part, and keep the result on disk.
+"""Tokenise the rows, with each rank doing a part, and keep the result in --out.
 
 An example is one row's sequences: nearly always one. Each is its tokens and their labels.
 """
 
+import array
+import dataclasses
 import itertools
 import json
 import zlib
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import datasets
-import datasets.arrow_writer
-import jinja2
-import tables
+import numpy
 import torch
 import torch.distributed as dist
-from datasets import Dataset
+from formats import Columns, Conversation, Plain, Seen, standard_row
 from job import UsageError, on_every_rank, say
-from template import IGNORED, Template
+from readers import rows_of
+from sources import File, train_and_test_files
+from template import IGNORED, Sequence, Template
 
 MOST_HELD_OUT = 500
-NUMBERS = datasets.List(datasets.List(datasets.Value("int32")))
-FEATURES = datasets.Features({"tokens": NUMBERS, "labels": NUMBERS})
+LEFT_OUT = -1  # The offset of a row that has nothing to learn.
+
+
+@dataclass
+class Summary(Seen):
+    """Of some rows. Those of several ranks or files add up."""
+
+    counts: Counter = field(default_factory=Counter)
+    lengths: set[int] = field(default_factory=set)  # Of the sequences.
+    vocabulary: set[int] = field(default_factory=set)  # The tokens that occur.
+
+    def add(self, other: "Summary") -> None:
+        for name, value in vars(other).items():
+            getattr(self, name).update(value)
+
+
+@dataclass
+class Split:
+    """Row N is a line in the file of rank N % world size. Only its offset is held in memory."""
+
+    files: list[Path]
+    offsets: torch.Tensor
+    rows: torch.Tensor  # The numbers of this split's rows.
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def select(self, indices: torch.Tensor) -> "Split":
+        return dataclasses.replace(self, rows=self.rows[indices])
+
+    def sequences(self, indices: torch.Tensor) -> list[Sequence]:
+        sequences: list[Sequence] = []
+        for row in self.rows[indices].tolist():
+            with self.files[row % len(self.files)].open("rb") as file:
+                file.seek(int(self.offsets[row]))
+                _, example = json.loads(file.readline())
+            sequences += zip(example["tokens"], example["labels"], strict=True)
+        return sequences
 
 
 @dataclass
 class Examples:
-    train: Dataset
-    test: Dataset
-    checksum: int  # Of all tokens and labels. A resume requires the same.
-    has_conversations: bool
-    longest: int  # Tokens in a sequence.
+    train: Split
+    test: Split
+    summary: Summary
 
 
-def example_of(row: dict, place: str, template: Template, seq_len: int, counts: Counter) -> dict:
+def example_of(row: Any, place: str, template: Template, args: Namespace, summary: Summary) -> dict:
+    counts = summary.counts
+    sequences: list[Sequence] = []
     try:
-        standard = tables.standard_row(row)
-        if "messages" in standard:
-            texts = template.conversation(**standard)
+        standard = standard_row(row, Columns(dict(args.columns)), summary)
+        if isinstance(standard, Conversation):
+            template.write_arguments(standard)
+            if template.ignores_tools(standard):
+                summary.unused_columns.add("tools")
+            sequences = template.conversation(standard)
             counts["conversations"] += 1
-        else:
-            texts = template.plain(**standard)
-    except (UsageError, jinja2.TemplateError, json.JSONDecodeError) as error:
+        elif isinstance(standard, Plain):
+            sequences = template.plain(standard)
+    except UsageError as error:
         raise UsageError(f"{place}: {str(error).rstrip('.')}.") from error
 
     example: dict[str, list] = {"tokens": [], "labels": []}
-    is_cut = False
-    for tokens, labels in map(template.tokenise, texts):
-        is_cut = is_cut or len(tokens) > seq_len
-        learned = [index for index, label in enumerate(labels[:seq_len]) if label != IGNORED]
+    for tokens, labels in sequences:
+        learned = [index for index, label in enumerate(labels[: args.seq_len]) if label != IGNORED]
         if learned:
-            example["tokens"].append(tokens[: learned[-1] + 1])
-            example["labels"].append(labels[: learned[-1] + 1])
-            counts["tokens"] += learned[-1] + 1
-            counts["longest"] = max(counts["longest"], learned[-1] + 1)
+            length = learned[-1] + 1
+            example["tokens"].append(tokens[:length])
+            example["labels"].append(labels[:length])
+            summary.lengths.add(length)
+            summary.vocabulary.update(tokens[:length])
+            counts["tokens"] += length
             counts["learned"] += len(learned)
-    counts["cut"] += is_cut
-    counts["split"] += len(texts) > 1
+    counts["rows"] += 1
+    counts["cut"] += any(len(tokens) > args.seq_len for tokens, _ in sequences)
+    counts["split"] += len(example["tokens"]) > 1
     counts["examples" if example["tokens"] else "nothing to learn"] += 1
     return example
 
 
-def own_rows(found: dict[str, Dataset]) -> Iterator[tuple[int, str, dict]]:
-    """This rank's stretch of all the files' rows: each with its number, and its place in words."""
-    total = sum(len(table) for table in found.values())
-    first = total * dist.get_rank() // dist.get_world_size()
-    last = total * (dist.get_rank() + 1) // dist.get_world_size()
-    before = 0
-    for name, table in found.items():
-        own = range(max(first - before, 0), min(last - before, len(table)))
-        if own:
-            for index, row in zip(own, table.select(own), strict=True):
-                yield before + index, f"row {index + 1} of {name}", row
-        before += len(table)
+def rows_in(files: list[File], args: Namespace) -> Iterator[tuple[str, Any]]:
+    for file in files:
+        yield from rows_of(file, Columns(dict(args.columns)))
+
+
+def listing(names: set[str]) -> str:
+    more = f" and {len(names) - 20:,} more" if len(names) > 20 else ""
+    return ", ".join(sorted(names)[:20]) + more
+
+
+def say_what_was_read(summary: Summary, sources: list[str]) -> None:
+    formats = " and as ".join(sorted(summary.formats))
+    line = f"{summary.counts['rows']:,} rows of {', '.join(sources)}, read as {formats}"
+    if summary.unused_columns:
+        line += f", without the columns {listing(summary.unused_columns)}"
+    say(line)
+    if summary.other_keys:
+        say(f"  turns also have {listing(summary.other_keys)}, which only the template may use")
 
 
 def tokenise(
-    found: dict[str, Dataset], template: Template, seq_len: int, stem: Path
-) -> tuple[Dataset, Counter]:
-    counts: Counter = Counter()
-    path = f"{stem}-{dist.get_rank()}.arrow"
-    with on_every_rank(), datasets.arrow_writer.ArrowWriter(path=path, features=FEATURES) as writer:
-        for number, place, row in own_rows(found):
-            example = example_of(row, place, template, seq_len, counts)
+    files: list[File], template: Template, stem: Path, args: Namespace
+) -> tuple[Split, Summary]:
+    """Every rank reads all rows, which is quick, and tokenises its share of them."""
+    rank = dist.get_rank()
+    world_size = dist.get_world_size()
+    paths = [Path(f"{stem}-{number}.jsonl") for number in range(world_size)]
+    own = Summary()
+    own_offsets = array.array("q")
+    with on_every_rank(), paths[rank].open("wb") as file:
+        for number, (place, row) in enumerate(rows_in(files, args)):
+            if number % world_size != rank:
+                continue
+            example = example_of(row, place, template, args, own)
+            own_offsets.append(file.tell() if example["tokens"] else LEFT_OUT)
             if example["tokens"]:
-                writer.write(example)
-                counts["checksum"] += zlib.crc32(json.dumps([number, example]).encode())
-        writer.finalize()
+                line = json.dumps([number, example]).encode()
+                file.write(line + b"\n")
+                own.counts["checksum"] += zlib.crc32(line)
 
-    of_ranks: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(of_ranks, counts)
-    counts = sum(of_ranks, Counter())
-    counts["longest"] = max(own["longest"] for own in of_ranks)
+    of_ranks: list[Any] = [None] * world_size
+    dist.all_gather_object(of_ranks, (own, own_offsets))
+    summary = Summary()
+    offsets = torch.empty(sum(len(part) for _, part in of_ranks), dtype=torch.int64)
+    for number, (part_summary, part) in enumerate(of_ranks):
+        summary.add(part_summary)
+        offsets[number::world_size] = torch.from_numpy(numpy.asarray(part))
+    return Split(paths, offsets, (offsets != LEFT_OUT).nonzero().flatten()), summary
+
+
+def report(summary: Summary, sources: list[str], seq_len: int) -> None:
+    counts = summary.counts
+    say_what_was_read(summary, sources)
     say(
         f"  {counts['examples']:,} examples | {counts['tokens']:,} tokens, of which "
         f"{counts['learned']:,} are learned | {counts['cut']:,} cut at --seq_len {seq_len} | "
         f"{counts['nothing to learn']:,} with nothing to learn, left out"
     )
     if counts["split"]:
-        say(f"  {counts['split']:,} run a reply at a time, as the template rewrites earlier turns")
+        say(f"  {counts['split']:,} run a reply at a time, as later prompts change earlier tokens")
     if not counts["examples"]:
         raise UsageError("no row has a reply to learn. Look at the columns, or raise --seq_len.")
-    ranks = [rank for rank, own in enumerate(of_ranks) if own["examples"]]
-    parts = [Dataset.from_file(f"{stem}-{rank}.arrow") for rank in ranks]
-    return datasets.concatenate_datasets(parts), counts
-
-
-def files_of(sources: list[str]) -> set[Path]:
-    return {file.resolve() for source in sources for file in tables.find_files(source)}
 
 
 def load_examples(template: Template, directory: Path, args: Namespace) -> Examples:
-    def load(sources: list[str], name: str) -> tuple[Dataset, Counter]:
-        with on_every_rank():
-            found = tables.read(sources, dict(args.columns), held_out=name == "test")
-        return tokenise(found, template, args.seq_len, directory / name)
+    with on_every_rank():
+        train_files, test_files = train_and_test_files(args)
+    train, summary = tokenise(train_files, template, directory / "train", args)
+    report(summary, args.data, args.seq_len)
+    if test_files:
+        test, test_summary = tokenise(test_files, template, directory / "test", args)
+        report(test_summary, args.test_data, args.seq_len)
+        summary.add(test_summary)
+        return Examples(train, test, summary)
 
-    train, counts = load(args.data, "train")
-    longest = counts["longest"]
-    if args.test_data:
-        test, test_counts = load(args.test_data, "test")
-        longest = max(longest, test_counts["longest"])
-        counts += test_counts
-        if both := sorted(files_of(args.data) & files_of(args.test_data)):
-            say(f"note: {both[0]} is in --data too, so the test loss is not a held-out one.")
-    elif len(train) < 2:
+    if len(train) < 2:
         raise UsageError("one example is too few to hold some out. Add more, or give --test_data.")
-    else:
-        size = min(max(1, len(train) // 10), MOST_HELD_OUT)
-        order = torch.randperm(len(train), generator=torch.Generator().manual_seed(args.seed))
-        test = train.select(order[:size].numpy())
-        train = train.select(order[size:].numpy())
-        say(f"  holding out {size:,} of them, chosen by --seed")
-    return Examples(train, test, counts["checksum"], counts["conversations"] > 0, longest)
+    size = min(max(1, len(train) // 10), MOST_HELD_OUT)
+    order = torch.randperm(len(train), generator=torch.Generator().manual_seed(args.seed))
+    say(f"  holding out {size:,} of them, chosen by --seed")
+    return Examples(train.select(order[size:]), train.select(order[:size]), summary)
 
 
-def show(found: dict[str, Dataset], template: Template, args: Namespace) -> None:
+def show(template: Template, args: Namespace) -> None:
     """Print the first rows as the model sees them."""
-    say("The learned tokens are between ⟦ and ⟧.")
-    rows = ((name, index, row) for name, table in found.items() for index, row in enumerate(table))
-    for name, index, row in itertools.islice(rows, args.show):
-        place = f"row {index + 1} of {name}"
-        example = example_of(row, place, template, args.seq_len, Counter())
-        say(f"\n--- {place}")
+    files, _ = train_and_test_files(args)
+    summary = Summary()
+    lines = ["The learned tokens are between ⟦ and ⟧."]
+    for place, row in itertools.islice(rows_in(files, args), args.show):
+        example = example_of(row, place, template, args, summary)
+        lines.append(f"\n--- {place}")
         for tokens, labels in zip(example["tokens"], example["labels"], strict=True):
-            say(marked(tokens, labels, template.tokenizer))
+            lines.append(marked(tokens, labels, template.tokenizer))
         if not example["tokens"]:
-            say("(nothing to learn)")
+            lines.append("(nothing to learn)")
+    say_what_was_read(summary, args.data)
+    for line in lines:
+        say(line)
 
 
 def marked(tokens: list[int], labels: list[int], tokenizer: Any) -> str:

@@ -21,37 +21,33 @@ from datetime import timedelta
 from importlib import metadata
 from typing import Any
 
-import datasets
 import flags
 import job
-import tables
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 import transformers
 import weights
-from datasets import Dataset
-from examples import Examples, load_examples, show
-from export import export_adapter, export_model, whole
+from balance import balance_coefficient, balance_loss
+from examples import Examples, Split, load_examples, show
+from export import export_adapter, export_model
 from job import UsageError, say
+from lora import add_lora, whole
 from packing import Batch, deal, predict, try_packing
 from progress import Log, Progress
 from results import RunDirectory
-from template import Template
+from template import Sequence, Template
 from tiny_model import write_tiny_model
 from torch import nn
-from torch.distributed.checkpoint.state_dict import (
-    StateDictOptions,
-    get_state_dict,
-    set_state_dict,
-)
+from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+CHECKSUM = "the checksum of the data's tokens"
 
 signals: list[int] = []
 
@@ -62,7 +58,8 @@ def ddp_setup(device: torch.device, timeout: timedelta) -> None:
         torch.accelerator.set_device_index(device.index)
     backend = dist.get_default_backend_for_device(device)
     if os.environ["WORLD_SIZE"] == os.environ["LOCAL_WORLD_SIZE"] and sys.platform == "linux":
-        os.environ.setdefault(f"{backend.upper()}_SOCKET_IFNAME", "lo")  # One machine.
+        for name in (backend.upper(), "GLOO"):  # One machine. Loading uses gloo on any device.
+            os.environ.setdefault(f"{name}_SOCKET_IFNAME", "lo")
     store, rank, world_size = job.restart_safe_store(timeout)
     # Bind the group to this device. Otherwise the backend has to guess which one it uses.
     bound = None if device.type == "cpu" else device
@@ -113,31 +110,37 @@ def shuffled(examples: int, seed: int, epoch: int) -> torch.Tensor:
     return torch.randperm(examples, generator=generator)
 
 
-def examples_of_step(train: Dataset, step: int, args: Namespace) -> dict[str, list]:
+def examples_of_step(train: Split, step: int, args: Namespace) -> list[Sequence]:
     """The same at any number of ranks. An epoch's last step takes what is left."""
     size = args.global_batch_size
     epoch, place = divmod(step, math.ceil(len(train) / size))
     order = shuffled(len(train), args.seed, epoch)
-    return train[order[place * size : (place + 1) * size].tolist()]
+    return train.sequences(order[place * size : (place + 1) * size])
 
 
 def train_step(
-    model: PreTrainedModel, optimizer: Optimizer, batch: Batch, device: torch.device, clip: float
+    model: PreTrainedModel,
+    optimizer: Optimizer,
+    batch: Batch,
+    device: torch.device,
+    args: Namespace,
 ) -> tuple[float, float]:
     """Returns the sum of the learned tokens' losses, and the norm of the gradient."""
     model.train()
     total = torch.zeros((), device=device)
     for row in batch.rows:  # Gradients accumulate over the rows.
-        logits, targets = predict(model, row, device)
-        loss = F.cross_entropy(logits, targets, reduction="sum")
+        prediction = predict(model, row, device, with_routers=args.balance > 0)
+        loss = F.cross_entropy(prediction.logits, prediction.targets, reduction="sum")
+        total += loss.detach()
+        if args.balance:
+            loss = loss + args.balance * balance_loss(model, prediction.router_logits, row)
         # FSDP divides the gradients by the world size. Undo that, and divide by the step's learned
         # tokens instead, because the ranks have different numbers of them.
         (loss * (dist.get_world_size() / batch.learned)).backward()
-        total += loss.detach()
     dist.all_reduce(total)
 
     # The gradients are DTensors, so this is the norm over all shards.
-    norm = whole(nn.utils.clip_grad_norm_(model.parameters(), clip or math.inf))
+    norm = whole(nn.utils.clip_grad_norm_(model.parameters(), args.clip or math.inf))
     require_finite(total.item() + norm.item())
     optimizer.step()
     optimizer.zero_grad()
@@ -154,8 +157,8 @@ def require_finite(value: float) -> None:
 @torch.no_grad()
 def evaluate(
     model: PreTrainedModel,
-    test: Dataset,
-    make_batch: Callable[[dict], Batch],
+    test: Split,
+    make_batch: Callable[[list[Sequence]], Batch],
     device: torch.device,
     stop_if_signalled: Callable[[], None],
 ) -> tuple[float, int]:
@@ -163,11 +166,12 @@ def evaluate(
     model.eval()
     total = 0.0
     learned = 0
-    for examples in test.iter(batch_size=32 * dist.get_world_size()):
-        batch = make_batch(examples)
+    for indices in torch.arange(len(test)).split(32 * dist.get_world_size()):
+        batch = make_batch(test.sequences(indices))
         loss = torch.zeros((), device=device)
         for row in batch.rows:
-            loss += F.cross_entropy(*predict(model, row, device), reduction="sum")
+            prediction = predict(model, row, device)
+            loss += F.cross_entropy(prediction.logits, prediction.targets, reduction="sum")
         dist.all_reduce(loss)
         total += loss.item()
         learned += batch.learned
@@ -205,28 +209,38 @@ def save(model: nn.Module, optimizer: Optimizer, progress: Progress, out: RunDir
 
 
 def load(model: nn.Module, optimizer: Optimizer, step: int, out: RunDirectory) -> None:
-    # get_state_dict also makes the optimizer's tensors. DCP loads only into those that exist.
+    """DCP reads into the model's and the optimizer's own tensors, which get_state_dict makes."""
     state = state_that_trains(model, optimizer)
+    weights = state["model"]
+    moments = state["optimizer"]["state"]
     try:
-        # A weight that has had no gradient, as in an unused vision tower, has no saved moments.
         saved = dcp.FileSystemReader(out.snapshot(step)).read_metadata().state_dict_metadata
+        names = saved_names(weights, saved)
         owners = {key.rpartition(".")[0] for key in saved}
-        for name in list(state["optimizer"]["state"]):
-            if f"optimizer.state.{name}" not in owners:
-                del state["optimizer"]["state"][name]
-        dcp.load(state, checkpoint_id=out.snapshot(step))
+        for name in list(moments):
+            # A weight that has had no gradient, as in an unused vision tower, has no moments.
+            if f"optimizer.state.{names.get(name)}" not in owners:
+                del moments[name]
+                del optimizer.state[model.get_parameter(name)]
+        wanted = {
+            "model": {names[name]: weights[name] for name in names},
+            "optimizer": {"state": {names[name]: moments[name] for name in moments}},
+        }
+        dcp.load(wanted, checkpoint_id=out.snapshot(step))
     except (dcp.CheckpointException, OSError, EOFError, pickle.UnpicklingError) as error:
         raise UsageError(
             f"cannot read {out.snapshot(step)}: {cause(error)}. Move it away, to resume from the "
             "one before."
         ) from None
-    set_state_dict(
-        model,
-        optimizer,
-        model_state_dict=state["model"],
-        optim_state_dict=state["optimizer"],
-        options=StateDictOptions(strict=False),
-    )
+
+
+def saved_names(weights: dict[str, Any], saved: dict[str, Any]) -> dict[str, str]:
+    """Each weight's name in a snapshot. Format 1 has only the text part of some models."""
+    in_snapshot = {key.removeprefix("model.") for key in saved if key.startswith("model.")}
+    text_part = {name: name.replace("language_model.", "") for name in weights}
+    if not in_snapshot <= weights.keys() and in_snapshot <= set(text_part.values()):
+        return {name: old for name, old in text_part.items() if old in in_snapshot}
+    return {name: name for name in weights}
 
 
 def cause(error: BaseException) -> str:
@@ -235,16 +249,27 @@ def cause(error: BaseException) -> str:
     return f"{error!r:.200}"
 
 
-def find_progress(out: RunDirectory, examples: Examples, args: Namespace) -> Progress:
+def find_progress(
+    out: RunDirectory, checksum: int, special_tokens: list[int], args: Namespace
+) -> Progress:
     """That of the newest snapshot, if it is of this same job."""
     settings = {f"--{name}": getattr(args, name) for name in flags.FIXED}
-    settings["the checksum of the data's tokens"] = examples.checksum
+    settings[CHECKSUM] = checksum
     steps = out.saved_steps()
     if not steps:
-        return Progress(settings, args.steps)
-    progress = Progress(**out.read_progress(steps[-1]))
+        return Progress(settings, args.steps, [] if args.freeze_embeddings else special_tokens)
+    saved, version = out.read_progress(steps[-1])
+    progress = Progress(**saved)
+    # Format 1's tokens had faults, so its checksum cannot tell whether the same files have changed.
+    if version == 1 and progress.settings[CHECKSUM] != checksum and out.has_data_named(args.data):
+        say(
+            "note: the data's tokens are not those that this run began with. Either this version "
+            "corrects them, or the data has changed. Earlier held-out losses do not compare."
+        )
+        progress.settings[CHECKSUM] = checksum
+        progress.first_comparable_step = progress.step + 1
     for name, value in settings.items():
-        if progress.settings[name] != value:
+        if progress.settings.get(name, value) != value:
             raise UsageError(
                 f"{name} is {value}, and was {progress.settings[name]} in {out.path}. Use the same "
                 "settings and data, or another --out."
@@ -303,7 +328,7 @@ def run_steps(
             group["lr"] = rate
         # For dropout. Random state that follows from the position needs no saving.
         torch.manual_seed(hash((args.seed, progress.step, dist.get_rank())) % 2**63)
-        loss, norm = train_step(model, optimizer, batch, device, args.clip)
+        loss, norm = train_step(model, optimizer, batch, device, args)
         log.step(batch, loss, rate, norm, time.monotonic() - began)
 
 
@@ -311,9 +336,9 @@ def set_up(args: Namespace) -> torch.device:
     device = job.choose_device(args.device)
     job.exit_with_launcher()
     ddp_setup(device, timedelta(seconds=args.timeout))
-    for library in (datasets, transformers):  # Or every rank would draw its own.
-        library.logging.disable_progress_bar()
-    datasets.logging.set_verbosity(datasets.logging.CRITICAL)  # Its errors are raised too.
+    transformers.logging.disable_progress_bar()  # Or every rank would draw its own.
+    # cuDNN's attention builds a plan for each new length, and nearly every example has its own.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     if args.precision == "auto":
         has_bf16 = getattr(torch.get_device_module(device.type), "is_bf16_supported", lambda: False)
         args.precision = "bf16" if device.type != "cpu" and has_bf16() else "fp32"
@@ -325,7 +350,12 @@ def set_up(args: Namespace) -> torch.device:
 
 
 def build(
-    out: RunDirectory, longest: int, device: torch.device, args: Namespace
+    out: RunDirectory,
+    tokenizer: Any,
+    examples: Examples,
+    progress: Progress,
+    device: torch.device,
+    args: Namespace,
 ) -> weights.Pretrained:
     source = args.model
     if source == "tiny":
@@ -335,12 +365,14 @@ def build(
         source = str(out.scratch / "tiny")
     # Weights that train are kept in float32. A frozen base can stay in the type that it came in.
     dtype = "auto" if args.lora_rank and args.precision == "bf16" else torch.float32
-    pretrained = weights.load_pretrained(source, dtype)
+    pretrained = weights.load_pretrained(source, dtype, timedelta(seconds=args.timeout))
     model = pretrained.model
-    weights.require_fit(model, longest)
+    weights.require_fit(model, max(examples.summary.lengths))
+    new_tokens = weights.fit_embedding(model, examples.summary.vocabulary, len(tokenizer))
 
     if args.lora_rank:
-        pretrained.with_lora = weights.add_lora(model, args.lora_rank, args.lora_alpha)
+        tokens = sorted({*progress.trained_tokens, *new_tokens})
+        pretrained.with_lora = add_lora(model, args.lora_rank, args.lora_alpha, tokens)
     if args.checkpoint_activations:
         model.activation_checkpointing_enable()
     shard(model, device, args)
@@ -358,11 +390,11 @@ def export_results(
 ) -> None:
     tokenizer = template.tokenizer
     stop_tokens = [tokenizer.eos_token_id]
-    if examples.has_conversations:
+    if examples.summary.counts["conversations"]:
         stop_tokens.insert(0, tokenizer.convert_tokens_to_ids(template.end_of_turn))
     if pretrained.with_lora:
         with out.filling(out.path / "adapter") as directory:
-            export_adapter(pretrained.with_lora, directory)
+            export_adapter(pretrained.with_lora, tokenizer, directory)
     with out.filling(out.path / "model") as directory:
         export_model(pretrained, tokenizer, stop_tokens, directory)
     say(f"The model is in {out.path / 'model'}.")
@@ -379,19 +411,23 @@ def export_results(
 
 def main(args: Namespace) -> None:
     device = set_up(args)
-    template = Template(weights.load_tokenizer(args.model, args.chat_template))
+    template = Template(weights.load_tokenizer(args.model, args.chat_template), args.seq_len)
     if args.show:
-        show(tables.read(args.data, dict(args.columns), held_out=False), template, args)
+        show(template, args)
         return
 
     out = RunDirectory(args.out)
     examples = load_examples(template, out.scratch / "tokens", args)
     steps_per_epoch = math.ceil(len(examples.train) / args.global_batch_size)
     args.steps = args.steps or (args.epochs or 1) * steps_per_epoch
-    progress = find_progress(out, examples, args)
+    special_tokens = sorted(examples.summary.vocabulary & {*template.markers.values()})
+    progress = find_progress(out, examples.summary.counts["checksum"], special_tokens, args)
 
-    pretrained = build(out, examples.longest, device, args)
+    pretrained = build(out, template.tokenizer, examples, progress, device, args)
     model = pretrained.model
+    args.balance = balance_coefficient(model)
+    if args.balance:
+        say(f"adding {args.balance:g} times the load-balancing loss, as the model's config asks")
     optimizer = build_optimizer(model, args)
     if progress.step:
         load(model, optimizer, progress.step, out)

@@ -16,6 +16,7 @@ FIXED = (
     "seq_len",
     "lora_rank",
     "lora_alpha",
+    "freeze_embeddings",
     "optimizer",
     "lr",
     "weight_decay",
@@ -75,6 +76,7 @@ def parse(description: str | None) -> argparse.Namespace:
     flag("--seq_len", "most tokens in an example, and in a pass", type=at_least(2), default=2048)
     flag("--lora_rank", "train adapters of this rank, or all weights", type=at_least(0), default=0)
     flag("--lora_alpha", "scales the adapters; by default twice their rank", type=count)
+    flag("--freeze_embeddings", "with LoRA, train no special tokens' rows", action="store_true")
 
     flag("--optimizer", "update rule", choices=["adamw", "sgd"], default="adamw")
     flag("--lr", "peak rate; by default 2e-5, 2e-4 with LoRA, 3e-3 for the tiny model", type=amount)
@@ -100,6 +102,8 @@ def parse(description: str | None) -> argparse.Namespace:
         args.model = str(Path(args.model).expanduser().resolve())
         if Path(args.model).parent == args.out.resolve():
             parser.error("--model lies in --out, whose results would replace it. Give a new --out")
+    if args.freeze_embeddings and not args.lora_rank:
+        parser.error("--freeze_embeddings needs --lora_rank")
     args.data = args.data or [str(SAMPLE)]
     if args.lora_alpha is None:
         args.lora_alpha = 2 * args.lora_rank

@@ -13,12 +13,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from job import say
-from template import IGNORED
+from template import IGNORED, Sequence
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-Sequence = tuple[list[int], list[int]]  # Tokens, and their labels.
+IDLE: Sequence = ([0, 0], [IGNORED, IGNORED])  # A rank with nothing to do still takes part.
 
 row_lengths: list[int] = []  # Of the sequences in the row that the model is working on.
 
@@ -30,15 +30,20 @@ class Batch:
     learned: int
 
 
-def deal(examples: dict[str, list], seq_len: int, packed: bool) -> Batch:
+@dataclass
+class Prediction:
+    logits: torch.Tensor  # For a row's learned tokens.
+    targets: torch.Tensor  # Those tokens.
+    router_logits: tuple[torch.Tensor, ...]  # If they were asked for.
+
+
+def deal(sequences: list[Sequence], seq_len: int, packed: bool) -> Batch:
     """Every rank makes the same table of rows, and takes its own.
 
     All get as many, because each pass of the model is a collective.
     """
     world_size = dist.get_world_size()
-    tokens = itertools.chain.from_iterable(examples["tokens"])
-    labels = itertools.chain.from_iterable(examples["labels"])
-    sequences = sorted(zip(tokens, labels, strict=True), key=lambda pair: -len(pair[0]))
+    sequences = sorted(sequences, key=lambda sequence: -len(sequence[0]))
     total = sum(len(tokens) for tokens, _ in sequences)
     learned = sum(label != IGNORED for _, labels in sequences for label in labels)
 
@@ -52,14 +57,13 @@ def deal(examples: dict[str, list], seq_len: int, packed: bool) -> Batch:
             lengths[emptiest] += len(sequence[0])
         if max(lengths) <= seq_len:
             break
-    return Batch(rows[dist.get_rank() :: world_size], total, learned)
+    own_rows = [row or [IDLE] for row in rows[dist.get_rank() :: world_size]]
+    return Batch(own_rows, total, learned)
 
 
 def predict(
-    model: PreTrainedModel, row: list[Sequence], device: torch.device
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The logits for a row's learned tokens, and those tokens."""
-    row = row or [([0, 0], [IGNORED, IGNORED])]  # A rank with nothing to do still takes part.
+    model: PreTrainedModel, row: list[Sequence], device: torch.device, with_routers: bool = False
+) -> Prediction:
     # Each position predicts the next one's label, so a sequence's last token is no input.
     inputs = torch.tensor([token for tokens, _ in row for token in tokens[:-1]])
     targets = torch.tensor([label for _, labels in row for label in labels[1:]])
@@ -74,10 +78,16 @@ def predict(
     arguments: dict[str, Any] = {"input_ids": inputs[None].to(device), "use_cache": False}
     if len(row) > 1:
         arguments["position_ids"] = positions[None].to(device)
+    if with_routers:
+        arguments["output_router_logits"] = True
     if "logits_to_keep" in inspect.signature(model.forward).parameters:
         # The head is the largest layer, and is spared the prompts.
-        return model(**arguments, logits_to_keep=wanted).logits[0].float(), targets
-    return model(**arguments).logits[0, wanted].float(), targets
+        output = model(**arguments, logits_to_keep=wanted)
+        logits = output.logits[0]
+    else:
+        output = model(**arguments)
+        logits = output.logits[0, wanted]
+    return Prediction(logits.float(), targets, output.get("router_logits", ()))
 
 
 def attention_by_sequence(
@@ -107,24 +117,33 @@ AttentionInterface.register("by_sequence", attention_by_sequence)
 AttentionMaskInterface.register("by_sequence", mask_by_sequence)
 
 
+def relative_error(logits: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    return (logits - expected).norm() / expected.norm()
+
+
 @torch.no_grad()
 def try_packing(model: PreTrainedModel, device: torch.device, precision: str) -> bool:
-    """Whether packed sequences get the logits that they get alone. If so, prepare the model."""
+    """Whether packed sequences get the logits that they get alone. If so, prepare the model.
+
+    Only passes of one shape are compared, because in bf16 each shape rounds in its own way.
+    """
     generator = torch.Generator().manual_seed(0)
     vocabulary = model.config.get_text_config().vocab_size
-    row = []
-    for length in (9, 4, 6):
-        tokens = torch.randint(vocabulary // 2, (length,), generator=generator).tolist()
-        row.append((tokens, tokens))
+    length = 16
+    tokens = torch.randint(vocabulary // 2, (2, length + 1), generator=generator).tolist()
+    first, second = [(sequence, sequence) for sequence in tokens]
     model.eval()
-    alone = torch.cat([predict(model, [sequence], device)[0] for sequence in row])
+    # The first sequence of a row cannot see what follows it, so there it is as if alone.
+    joined = tokens[0][:-1] + tokens[1]
+    alone = predict(model, [(joined, joined)], device).logits[:length]
 
     usual = model.config._attn_implementation
     if usual == "sdpa":
         model.set_attn_implementation("by_sequence")
     try:
-        packed, _ = predict(model, row, device)
-        error = (packed - alone).norm() / alone.norm()
+        at_start = predict(model, [first, second], device).logits[:length]
+        at_end = predict(model, [second, first], device).logits[length:]
+        error = relative_error(at_start, alone) + relative_error(at_end, at_start)
     except (TypeError, ValueError, RuntimeError):  # Such a model takes no positions.
         error = torch.tensor(math.inf, device=device)
     dist.all_reduce(error)  # So that all ranks decide alike.

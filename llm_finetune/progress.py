@@ -20,7 +20,9 @@ class Progress:
 
     settings: dict[str, Any]
     planned_steps: int
+    trained_tokens: list[int] = field(default_factory=list)  # Whose embeddings train with LoRA.
     step: int = 0
+    first_comparable_step: int = 0  # Earlier evaluations were of other tokens.
     rows: list[dict[str, Any]] = field(default_factory=list)  # Of metrics.jsonl.
     # Sums since the last evaluation.
     loss: float = 0.0
@@ -34,7 +36,9 @@ class Progress:
 
     @property
     def best_step(self) -> int:
-        return min(self.rows, key=lambda row: row["test_loss"])["step"] if self.rows else 0
+        rows = [row for row in self.rows if row["step"] >= self.first_comparable_step]
+        rows = rows or self.rows
+        return min(rows, key=lambda row: row["test_loss"])["step"] if rows else 0
 
 
 def peak_memory_mb(device: torch.device) -> float:

@@ -13,7 +13,7 @@ from typing import Any
 import torch.distributed as dist
 from job import UsageError, on_every_rank
 
-FORMAT = 1
+FORMAT = 2
 EXPORTS = ("model", "adapter", "best")
 
 
@@ -101,15 +101,25 @@ class RunDirectory:
         dist.broadcast_object_list(steps, src=0)
         return steps[0]
 
-    def read_progress(self, step: int) -> dict[str, Any]:
+    def read_progress(self, step: int) -> tuple[dict[str, Any], int]:
+        """With the number of its format."""
         path = self.snapshot(step) / "progress.json"
         try:
             progress = json.loads(path.read_bytes())
         except (OSError, ValueError) as error:
             raise UsageError(f"cannot read {path} ({error}). Move its directory away.") from error
-        if progress.pop("format") > FORMAT:
+        version = progress.pop("format")
+        if version > FORMAT:
             raise UsageError(f"{path} is from a later version of this script. Use that one.")
-        return progress
+        return progress, version
+
+    def has_data_named(self, sources: list[str]) -> bool:
+        """Unless run.json says that the last start had files of other names."""
+        try:
+            before = json.loads((self.path / "run.json").read_bytes())["settings"]["data"]
+        except (OSError, ValueError, LookupError):
+            return True
+        return [Path(name).name for name in before] == [Path(name).name for name in sources]
 
     def write_progress(self, directory: Path, progress: dict[str, Any]) -> None:
         if self.is_writer:

@@ -1,13 +1,14 @@
-"""Load a model and add LoRA, with no rank holding all of the weights."""
+"""Load a model, with no rank holding all of the weights."""
 
 import contextlib
 import copy
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import lora
 import peft
 import torch
 import torch.distributed as dist
@@ -19,7 +20,11 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
-from transformers.pytorch_utils import Conv1D
+from transformers.utils import cached_file
+
+PROCESSOR_FILES = ["processor_config.json", "preprocessor_config.json"]
+PROCESSOR_FILES += ["video_preprocessor_config.json", "audio_tokenizer_config.json"]
+PROCESSOR_FILES += ["chat_template.json"]
 
 
 @dataclass
@@ -27,6 +32,7 @@ class Pretrained:
     model: PreTrainedModel  # With its weights on the meta device.
     shards: dict[str, torch.Tensor]  # This rank's part of each weight, and the buffers.
     dtype: torch.dtype  # The type that it came in.
+    processor_files: dict[str, bytes]  # How a multimodal model reads pictures or sound.
     with_lora: peft.PeftModel | None = None  # The same model, wrapped.
 
 
@@ -68,9 +74,32 @@ def replace_weights(model: nn.Module, make: Any) -> None:
             module.register_parameter(name, made[weight])
 
 
-def load_pretrained(name: str, dtype: torch.dtype | str) -> Pretrained:
+def class_of(config: Any) -> type[PreTrainedModel]:
+    with torch.device("meta"):
+        causal = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config))
+    if type(causal.config) is type(config) or not config.architectures:
+        return type(causal)
+    # That is only the text part, as with Qwen3.5, and its adapter would not fit the whole model.
+    return getattr(transformers, config.architectures[0], type(causal))
+
+
+def read_processor_files(name: str, config: Any) -> dict[str, bytes]:
+    """As they are, because loading a processor needs more packages than training does."""
+    files = {}
+    if config.get_text_config() is not config:
+        for file in PROCESSOR_FILES:
+            optional: dict[str, Any] = {"_raise_exceptions_for_missing_entries": False}
+            optional["_raise_exceptions_for_connection_errors"] = False
+            if path := cached_file(name, file, **optional):
+                files[file] = Path(path).read_bytes()
+    return files
+
+
+def load_pretrained(name: str, dtype: torch.dtype | str, timeout: timedelta) -> Pretrained:
     """transformers reads only a rank's slices of a weight that is a DTensor before it is loaded."""
-    mesh = DeviceMesh.from_group(dist.group.WORLD, "cpu")  # type: ignore[arg-type]
+    # The slices are on the CPU, where transformers compares tied ones. NCCL cannot serve that.
+    group: Any = dist.new_group(backend="gloo", timeout=timeout)
+    mesh = DeviceMesh.from_group(group, "cpu")
 
     def split(weight: nn.Parameter) -> torch.Tensor:
         # transformers fails on a rank that gets no expert. Then give each a part of every expert.
@@ -82,8 +111,8 @@ def load_pretrained(name: str, dtype: torch.dtype | str) -> Pretrained:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         if getattr(config, "quantization_config", None):
             raise ValueError("it is quantised, which is not supported")
-        with torch.device("meta"):
-            plain = type(transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config)))
+        processor_files = read_processor_files(name, config)
+        plain = class_of(config)
 
         def __init__(self: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
             plain.__init__(self, *args, **kwargs)
@@ -102,13 +131,17 @@ def load_pretrained(name: str, dtype: torch.dtype | str) -> Pretrained:
         say(f"note: {len(unused)} tensors are neither used nor exported, such as {unused[0]}.")
 
     model.__class__ = plain
+    if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
+        # Whatever the config says, transformers does not tie two matrices that differ.
+        model.config.tie_word_embeddings = False
+        model.config.get_text_config().tie_word_embeddings = False
     shards = {name: weight.detach() for name, weight in model.named_parameters()}
     shards |= dict(model.named_buffers())
     replace_weights(
         model, lambda weight: torch.empty(weight.shape, dtype=weight.dtype, device="meta")
     )
     nn.Module.to(model, "meta")  # The buffers too.
-    return Pretrained(model, shards, config.dtype or torch.float32)
+    return Pretrained(model, shards, config.dtype or torch.float32, processor_files)
 
 
 def require_fit(model: PreTrainedModel, longest: int) -> None:
@@ -119,50 +152,48 @@ def require_fit(model: PreTrainedModel, longest: int) -> None:
         )
 
 
-def add_lora(model: PreTrainedModel, rank: int, alpha: int) -> peft.PeftModel:
-    """On every linear layer but the head. It changes `model` itself, and freezes the rest."""
-    head = model.get_output_embeddings()
-    layers = {
-        name: layer
-        for name, layer in model.named_modules()
-        if type(layer) in (nn.Linear, Conv1D) and layer is not head
-    }
-    config = peft.LoraConfig(
-        r=rank,
-        lora_alpha=alpha,
-        target_modules=list(layers),
-        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
-        task_type="CAUSAL_LM",
+def fit_embedding(model: PreTrainedModel, used: set[int], vocabulary_size: int) -> range:
+    """Give every token a row, if the data uses one that has none. Returns the new tokens."""
+    rows = len(model.get_input_embeddings().weight)  # type: ignore[arg-type]
+    if max(used) < rows:
+        return range(0)
+    model.resize_token_embeddings(vocabulary_size, mean_resizing=False)
+    say(f"note: the embedding grows from {rows:,} to the tokenizer's {vocabulary_size:,} tokens.")
+    return range(rows, vocabulary_size)
+
+
+def copy_whole(weight: Any, value: torch.Tensor) -> None:
+    """Every rank has all of `value`, and keeps its shard."""
+    layout = (weight.device_mesh, weight.placements)
+    weight.copy_(distribute_tensor(value, *layout, src_data_rank=None))
+
+
+def copy_shard(weight: Any, loaded: Any) -> None:
+    if len(loaded) < len(weight):  # A new token starts as the mean of the others.
+        old = loaded.full_tensor()
+        new = old.mean(0).expand(len(weight) - len(old), *old.shape[1:])
+        copy_whole(weight, torch.cat([old, new]))
+        return
+    on_device = DTensor.from_local(
+        loaded.to_local(),
+        weight.device_mesh,
+        loaded.placements,
+        shape=weight.shape,
+        stride=weight.stride(),
     )
-    try:
-        return peft.get_peft_model(model, config)  # type: ignore[return-value]
-    except ValueError as error:
-        raise UsageError(f"peft refuses this model: {error} Leave out --lora_rank.") from error
+    by_rows = on_device.redistribute(placements=weight.placements)  # As FSDP shards it.
+    weight.to_local().copy_(by_rows.to_local())
 
 
 @torch.no_grad()
 def fill(model: PreTrainedModel, shards: dict[str, torch.Tensor], seed: int) -> None:
     """Give the sharded model its values. The adapters' are the same at any number of ranks."""
     generator = torch.Generator().manual_seed(seed)
-    weight: Any
     for name, weight in model.named_parameters():
-        if "lora_A" in name:
-            bound = 1 / math.sqrt(weight.shape[1])  # As peft starts it.
-            whole = torch.empty(weight.shape).uniform_(-bound, bound, generator=generator)
-            layout = (weight.device_mesh, weight.placements)
-            weight.copy_(distribute_tensor(whole, *layout, src_data_rank=None))
-        elif "lora_B" in name:
-            weight.zero_()
+        if lora.is_adapter(name):
+            copy_whole(weight, lora.first_value(model, name, generator))
         else:
-            loaded: Any = shards.pop(name.replace(".base_layer", ""))
-            on_device = DTensor.from_local(
-                loaded.to_local(),
-                weight.device_mesh,
-                loaded.placements,
-                shape=weight.shape,
-                stride=weight.stride(),
-            )
-            by_rows = on_device.redistribute(placements=weight.placements)  # As FSDP shards it.
-            weight.to_local().copy_(by_rows.to_local())
+            copy_shard(weight, shards.pop(lora.plain_name(name)))
     for name, buffer in model.named_buffers():
-        buffer.copy_(shards.pop(name))
+        if not lora.is_adapter(name):
+            buffer.copy_(shards.pop(lora.plain_name(name)))

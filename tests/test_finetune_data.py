@@ -1,214 +1,239 @@
-"""llm_finetune reads data as it comes, and learns the right tokens with real chat templates."""
+"""llm_finetune reads files as people save them, with every value as it is written."""
 
+import bz2
+import datetime
 import gzip
-import importlib.util
+import io
 import json
-import re
-from pathlib import Path
+import lzma
+import os
+import zipfile
 
 import pytest
 
-from harness.finetuning import TEMPLATE, run_many, write_rows, write_tokenizer
-
-
-def turn(role, content, **more):
-    return {"role": role, "content": content, **more}
-
-
-CHAT = [turn("system", "Be brief."), turn("user", "Q1"), turn("assistant", "A1")]
-CHAT += [turn("user", "Q2"), turn("assistant", "A2")]
-CALL = {"type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}
-TOOL = {"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": {}}}
-WITH_TOOLS = [turn("user", "Q1"), turn("assistant", None, tool_calls=[CALL]), turn("tool", "R")]
-WITH_TOOLS += [turn("assistant", "A1")]
-# Each of TRL's copies of a real template: the tokenizer's end token, and a reply's learned text.
-TEMPLATES = {
-    "llama3": ("<|end_of_text|>", "{}<|eot_id|>"),
-    "llama3_1": ("<|eot_id|>", "{}<|eot_id|>"),
-    "llama3_2": ("<|eot_id|>", "{}<|eot_id|>"),
-    "qwen2_5": ("<|endoftext|>", "{}<|im_end|>"),
-    "qwen3": ("<|im_end|>", "<think>\n\n</think>\n\n{}<|im_end|>"),
-    "gemma3": ("<eos>", "{}<end_of_turn>"),
-    "mistral_v2": ("</s>", " {}</s>"),
-    "mistral": ("</s>", " {}</s>"),
-    "phi3": ("<|endoftext|>", "{}<|end|>"),
-    "phi4": ("<|im_end|>", "{}<|im_end|>"),
-    "smollm2": ("<|im_end|>", "{}<|im_end|>"),
-}
-# Like Mistral v0.3's, it writes the system message only in a user turn that comes last.
-SYSTEM_LAST = (
-    "{% for m in messages if m.role != 'system' %}<|turn|>{% if m.role == 'user' and loop.last "
-    "and messages[0].role == 'system' %}{{ messages[0].content }} {% endif %}{{ m.content }}<|end|>"
-    "{% endfor %}{% if add_generation_prompt %}<|turn|>{% endif %}"
+from harness.finetuning import (
+    chats,
+    learned,
+    refusal,
+    run_many,
+    succeeded,
+    trained_sequences,
+    turn,
+    write_rows,
+    write_tokenizer,
 )
-MARKER = re.compile(r"<\|\w+\|>|<\w+_of_turn>|</?think>|\[/?INST\]")
+
+PAIR = [turn("user", "Q"), turn("assistant", "A")]
+ALPACA = {"instruction": "Q", "input": "more", "output": "A"}
+LINE = json.dumps(ALPACA).encode()
 
 
-def real_template(directory, name, eos="</s>"):
-    package = Path(importlib.util.find_spec("trl").origin).parent
-    template = (package / f"chat_templates/{name}.jinja").read_text()
-    return write_tokenizer(directory / name, template, sorted(set(MARKER.findall(template))), eos)
+def lines(*rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
 
 
-def learned(log):
-    assert log.endswith("status 0\n"), log
-    return re.findall("⟦(.*?)⟧", log.partition("--- row")[2], re.DOTALL)
+def with_replies(*replies):
+    """The first row has a list of parts, which must not change how the others are read."""
+    question = turn("user", [{"type": "text", "text": "Q"}])
+    return lines(*({"messages": [question, turn("assistant", reply)]} for reply in replies))
 
 
-def refusal(log):
-    errors = re.findall("^error: .*", log, re.MULTILINE)
-    assert len(errors) == 1 and log.endswith("status 1\n") and "Traceback" not in log, log
-    return errors[0]
+def zipped(**files):
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        for name, text in files.items():
+            archive.writestr(name, text)
+    return content.getvalue()
 
 
-def test_real_templates(launch, tmp_path):
-    chat = ["--show", 1, "--data", write_rows(tmp_path / "chat.jsonl", [{"messages": CHAT}])]
-    rows = [{"messages": WITH_TOOLS, "tools": [TOOL]}]
-    tools = ["--show", 1, "--data", write_rows(tmp_path / "tools.jsonl", rows)]
-    runs = {
-        name: [*chat, "--model", real_template(tmp_path, name, eos)]
-        for name, (eos, _) in TEMPLATES.items()
+# Each file's content, the replies that it teaches, and something else that --show prints.
+READ = {
+    "messages.jsonl": (lines({"messages": PAIR, "id": 7}), ["A"], "without the columns id"),
+    "sharegpt.jsonl": (
+        lines({"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]}),
+        ["A"],
+        "<s><|turn|>user\nQ<|end|>",
+    ),
+    "alpaca.jsonl": (LINE, ["A"], "Q\n\nmore<|end|>"),
+    "history.jsonl": (lines(ALPACA | {"history": [["P", "B"]]}), ["B", "A"], "user\nP<|end|>"),
+    "dolly.jsonl": (
+        lines({"instruction": "Q", "context": "", "response": "A", "category": "x"}),
+        ["A"],
+        "without the columns category",
+    ),
+    "lists.jsonl": (
+        lines({"prompt": [PAIR[0], turn("assistant", "B"), PAIR[0]], "completion": PAIR[1:]}),
+        ["A"],
+        "B<|end|>",
+    ),
+    "bare.jsonl": (lines(PAIR, PAIR), ["A", "A"], "2 rows"),
+    "gemini.jsonl": (lines({"messages": [PAIR[0], turn("model", "A")]}), ["A"], "assistant\n"),
+    "array.json": (json.dumps([ALPACA] * 2, indent=2), ["A", "A"], "2 rows"),
+    "wrapped.json": (json.dumps({"version": 2, "data": [ALPACA] * 2}), ["A", "A"], "2 rows"),
+    "windows.jsonl": (b"\xef\xbb\xbf" + LINE + b"\r\n\r\n" + LINE, ["A", "A"], "2 rows"),
+    "values.jsonl": (
+        "".join(
+            f'{{"instruction": "Q", "output": {value}}}\n'
+            for value in ('"2026-03-05"', "2", "2.50", "1e3", "12345678901234567890", "true")
+        ),
+        ["2026-03-05", "2", "2.50", "1e3", "12345678901234567890", "true"],
+        "",
+    ),
+    "parts.jsonl": (with_replies('"Hi"', "[]", "null", "42"), ['"Hi"', "[]", "null", "42"], ""),
+    "formats.jsonl": (lines(ALPACA, {"messages": PAIR}), ["A", "A"], "Alpaca and as messages"),
+    "lines.jsonl.gz": (gzip.compress(LINE), ["A"], ""),
+    "lines.jsonl.bz2": (bz2.compress(LINE), ["A"], ""),
+    "LINES.JSONL.XZ": (lzma.compress(LINE), ["A"], ""),
+    "lines.jsonl.zip": (zipped(one=LINE), ["A"], ""),
+    "long.csv": ("instruction,output,notes\nQ,A," + "x" * 200_000, ["A"], "the columns notes"),
+    "turns.csv": ('messages\n"' + json.dumps(PAIR).replace('"', '""') + '"\n', ["A"], ""),
+}
+# Each gives the replies "007" and "None", after the prompts "Q, R; S" and "T".
+TABLES = {
+    "clean.csv": 'instruction,output\n"Q, R; S",007\nT,None\n',
+    "excel.csv": '\ufeffinstruction,output,,\r\n"Q, R; S",007,,\r\n,,,\r\nT,None,,\r\n',
+    "semicolons.csv": 'instruction;output\n"Q, R; S";007\nT;None\n',
+    "hint.csv": 'sep=;\ninstruction;output\n"Q, R; S";007\nT;None\n',
+    "tabs.csv": "instruction\toutput\nQ, R; S\t007\nT\tNone\n",
+    "bars.csv": "instruction|output\nQ, R; S|007\nT|None\n",
+    "header.csv": ' INSTRUCTION ,Output\n"Q, R; S",007\nT,None\n',
+    "spaced.csv": 'instruction, output\n"Q, R; S", 007\nT, None\n',
+    "title.csv": 'Our answers,\n\ninstruction,output\n"Q, R; S",007\n\nT,None\n',
+    "index.csv": ',instruction,output\n0,"Q, R; S",007\n1,T,None\n',
+    "joined.csv": 'instruction,output\n"Q, R; S",007\ninstruction,output\nT,None\n',
+}
+REFUSED = {
+    "other.jsonl": (lines({"question": "Q", "answer": "A"}), "['question', 'answer']"),
+    "role.jsonl": (lines({"messages": [PAIR[0], turn("bot", "A")]}), "row 1 of role.jsonl"),
+    "null.jsonl": (lines({"instruction": "Q", "output": None}), "output should be text"),
+    "picture.jsonl": (with_replies([{"type": "image"}]), "content should be text"),
+    "twice.jsonl": ('{"text": "a", "text": "b"}', "the key 'text' twice"),
+    "half.jsonl": ('{"text": "a\\ud83d"}', "half of a character"),
+    "broken.jsonl": ('{"text": "a"}\n{"text": \n', "cannot read row 2 of broken.jsonl"),
+    "cut.json": (json.dumps([ALPACA] * 2)[:-1], "cannot read row 3 of cut.json"),
+    "cut.jsonl.gz": (gzip.compress(LINE)[:-9], "cannot read row 1 of cut.jsonl.gz"),
+    "deep.jsonl": ('{"text": ' + "[" * 100_000, "cannot read row 1 of deep.jsonl"),
+    "two.json": (json.dumps({"train": [ALPACA], "test": [ALPACA]}), "'test' is a second list"),
+    "two.jsonl.zip": (zipped(one=LINE, two=LINE), "holds 2 files"),
+    "empty.jsonl": ("", "empty.jsonl: it has no rows"),
+    "latin.csv": ("text\ncafé\n".encode("latin-1"), "Save it as UTF-8"),
+    "comma.csv": ("instruction,output\nQ,A, B\nQ,A\n", "line 2 has 3 cells"),
+    "no rows.csv": ("instruction,output\n", "no rows"),
+    "short.csv": ("instruction,output\nQ,A\nQ\n", "row 2 of short.csv"),
+    "same.csv": ("instruction,output,output\nQ,A,B\n", "two columns are named 'output'"),
+    "alike.csv": ("Instruction,Output,OUTPUT\nQ,A,B\n", "columns ['Output', 'OUTPUT']"),
+    "quote.tsv": ('instruction\toutput\n"Q\tA\nQ\tA\nQ\tsay "A"\n', "row 1 of quote.tsv"),
+    "not.parquet": ("Not Parquet", "cannot read row 1 of not.parquet"),
+    "huge.jsonl": (
+        lines({"text": "a"}, {"text": "a" * 8_000_001}),
+        "row 2 of huge.jsonl: it has more than 8,000,000 characters",
+    ),
+    "huge.txt": ("a\n" + "a" * 8_000_001, "row 2 of huge.txt: it has more than 8,000,000"),
+    "endless.jsonl": (
+        lines({"messages": PAIR * 1001}),
+        "row 1 of endless.jsonl: it has more than 2,000 turns",
+    ),
+}
+
+
+def write_parquet_files(home):
+    import datasets
+    import pyarrow.parquet
+
+    tables = {
+        "turns": [{"messages": [PAIR[0], turn("assistant", "B", weight=0), *PAIR]}],
+        "days": [{"instruction": "Q", "output": datetime.date(2026, 3, 5)}],
     }
-    runs["tools"] = [*tools, "--model", tmp_path / "qwen2_5"]
-    runs["no tools"] = [*tools, "--model", tmp_path / "smollm2"]
-    runs["no system"] = [*chat, "--model", real_template(tmp_path, "gemma")]
-    runs["thinks first"] = [*chat, "--model", real_template(tmp_path, "qwen3_thinking_2507")]
-    runs["system last"] = [*chat, "--model", write_tokenizer(tmp_path / "last", SYSTEM_LAST)]
-    replies = {
-        "no calls": turn("assistant", "A1", tool_calls=[]),
-        "text and call": turn("assistant", "I will add.", tool_calls=[CALL]),
-        "reasoning": turn("assistant", "A1", reasoning_content="Hmm."),
-    }
-    for name, reply in replies.items():
-        data = write_rows(tmp_path / f"{name}.jsonl", [{"messages": [CHAT[1], reply]}])
-        runs[name] = ["--show", 1, "--data", data, "--model", tmp_path / "llama3_1"]
-    logs = run_many(launch, 1, runs)
-
-    for name, (_, reply) in TEMPLATES.items():
-        assert learned(logs[name]) == [reply.format("A1"), reply.format("A2")], logs[name]
-        sequences = logs[name].partition("chat.jsonl\n<s>")[2].split("\n<s>")
-        assert all("<s>" not in text and "Be brief." in text for text in sequences), logs[name]
-    call = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call><|im_end|>'
-    assert learned(logs["tools"]) == [call, "A1<|im_end|>"] and "Adds." in logs["tools"]
-    assert "ignores tools" in refusal(logs["no tools"])
-    assert "System role not supported" in refusal(logs["no system"])
-    assert learned(logs["thinks first"])[-1] == "\n</think>\n\nA2<|im_end|>"
-    assert "Today Date: 01 Jan 2026" in logs["llama3_2"]  # On any day, so that a run can resume.
-    assert learned(logs["system last"]) == ["A1<|end|>", "A2<|end|>"]
-    assert "Be brief. Q1" in logs["system last"] and "Be brief. Q2" in logs["system last"]
-    assert learned(logs["no calls"]) == ["A1<|eot_id|>"]
-    assert "ignores the content" in refusal(logs["text and call"])
-    assert "ignores the reasoning_content" in refusal(logs["reasoning"])
+    for name, rows in tables.items():
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), home / f"{name}.parquet")
+    features = datasets.Features({"messages": datasets.List(datasets.Json())})
+    free_form = datasets.Dataset.from_list([{"messages": PAIR}], features=features)
+    free_form.to_parquet(home / "free.parquet")
+    with pyarrow.output_stream(home / "lines.jsonl.zst", compression="zstd") as file:
+        file.write(LINE)
 
 
 @pytest.fixture(scope="module")
-def read(launch_once):
-    """Each case's output, from one launch."""
-    import pyarrow
-    import pyarrow.parquet
-
+def shown(launch_once):
+    """What --show prints for each case, from one launch."""
     home = launch_once.directory
-    model = write_tokenizer(home / "tokenizer")
-    pair = [turn("user", "Q"), turn("assistant", "A")]
-    alpaca = {"instruction": "Q", "input": "more", "output": "A"}
-    rows = {
-        "messages": {"messages": pair, "id": 7},
-        "sharegpt": {
-            "conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]
-        },
-        "alpaca": alpaca,
-        "dolly": {"instruction": "Q", "context": "", "response": "A", "category": "x"},
-        "lists": {"prompt": [*CHAT[1:3], pair[0]], "completion": pair[1:]},
-        "weight": {"messages": [pair[0], turn("assistant", "B", weight=0), *pair]},
-        "strings": {"prompt": "2+2=", "completion": "4</s>"},
-        "text": {"text": "<s>Plain"},
-        "other": {"question": "Q", "answer": "A"},
-        "role": {"messages": [turn("user", "Q"), turn("bot", "A")]},
-        "null": {"instruction": "Q", "output": None},
-    }
-    runs = {
-        name: ["--data", write_rows(home / f"{name}.jsonl", [row])] for name, row in rows.items()
-    }
-    (home / "many [1]").mkdir()
-    files = {
-        "many [1]/array.json": json.dumps([alpaca], indent=2).encode(),
-        "many [1]/lines.jsonl.gz": gzip.compress(json.dumps(alpaca).encode()),
-        "many [1]/excel.csv": '\ufeffinstruction,output\r\n"Q,\nR",007\r\nQ,None\r\n'.encode(),
-        "many [1]/README.md": b"Not data.",
-        "broken.jsonl": b'{"text": "a"}\n{"text": \n',
-        "empty.jsonl": b"",
-        "latin.csv": "text\ncafé\n".encode("latin-1"),
-        "comma.csv": b"instruction,output\nQ,A, B\nQ,A\n",
-        "header.csv": b"instruction,output\n",
-        "semicolons.csv": b'instruction;output\n"Q, R";A\n',
-        "short.csv": b"instruction,output\nQ,A\nQ\n",
-        "quote.tsv": b'instruction\toutput\n"Q\tA\nQ\tA\nQ\tsay "A"\n',
-        "mixed.jsonl": b'{"text": "1.50"}\n{"text": 2}\n',
-        "long.csv": b"instruction,output,notes\nQ,A," + b"x" * 200_000,
-        "plain.jinja": b"{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}",
-        "odd.jinja": TEMPLATE.replace("assistant\n", "assistant\nWell").encode(),
-    }
+    files = {name: case[0] for name, case in (READ | REFUSED).items()} | TABLES
+    files["strings.jsonl"] = lines({"prompt": "2+2=", "completion": "4</s>"})
+    files["lines.txt"] = "<s>Plain, text\n\n007\n"
+    files["long.jsonl"] = lines({"instruction": "Q", "output": "word " * 400_000})
+    runs = {name: ["--data", name] for name in files}
+    for name in ("many [1]/a.jsonl", "many [1]/deep/b.json", "splits/train.jsonl"):
+        files[name] = LINE
+    files["splits/test.jsonl"] = lines(ALPACA | {"output": "Held out"})
+    for name in ("README.md", "README.txt", "LICENSE.txt", "license-mit/LICENSE"):
+        files[f"many [1]/{name}"] = "Not data."
     for name, content in files.items():
-        (home / name).write_bytes(content)
-    table = pyarrow.Table.from_pylist([{"messages": pair}])
-    pyarrow.parquet.write_table(table, home / "many [1]/table.parquet")
-    (home / "splits").mkdir()
-    for name in ("train", "test"):
-        write_rows(home / f"splits/{name}.jsonl", [alpaca])
+        (home / name).parent.mkdir(parents=True, exist_ok=True)
+        (home / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    (home / "link.jsonl").symlink_to("splits/test.jsonl")
+    write_parquet_files(home)
     runs |= {
-        "columns": [*runs["other"], "--columns", "instruction=question", "output=answer"],
-        "directory": ["--data", home / "many [1]"],
-        "pattern": ["--data", "splits/*.jsonl", "--data", "text.jsonl"],
-        "splits": ["--data", "splits"],
+        "columns": ["--data", "other.jsonl", "--columns", "instruction=Question", "output=answer"],
+        "directory": ["--data", "many [1]"],
+        "parquet": ["--data", "days.parquet", "free.parquet", "turns.parquet", "lines.jsonl.zst"],
+        "pattern": ["--data", "splits/*.jsonl", "--test_data", "link.jsonl"],
+        "held out": ["--data", "splits", "--test_data", "splits/test.jsonl"],
+        "both splits": ["--data", "splits"],
+        "all held out": ["--data", "link.jsonl", "--test_data", "splits/test.jsonl"],
         "missing": ["--data", "missing.jsonl"],
-        "no end": [*runs["messages"], "--chat_template", "plain.jinja"],
-        "other prompt": [*runs["messages"], "--chat_template", "odd.jinja"],
     }
-    runs |= {name: ["--data", name] for name in files if name in READ | REFUSED}
-    return run_many(
-        launch_once,
-        1,
-        {name: ["--model", model, "--show", 9, *words] for name, words in runs.items()},
-    )
+    common = ["--model", write_tokenizer(home / "tokenizer"), "--show", 9]
+    return run_many(launch_once, 1, {name: [*common, *words] for name, words in runs.items()})
 
 
-READ = {
-    "messages": (["A<|end|>"], "without the columns id"),
-    "sharegpt": (["A<|end|>"], "<s><|turn|>user\nQ<|end|>"),
-    "alpaca": (["A<|end|>"], "Q\n\nmore<|end|>"),
-    "dolly": (["A<|end|>"], "without the columns category"),
-    "lists": (["A<|end|>"], "A1<|end|>"),
-    "weight": (["A<|end|>"], "B<|end|>"),
-    "strings": (["4</s>"], "\n<s>2+2=⟦"),
-    "text": (["Plain</s>"], "\n<s>⟦"),
-    "columns": (["A<|end|>"], "user\nQ<|end|>"),
-    "directory": ([f"{reply}<|end|>" for reply in ("A", "007", "None", "A", "A")], "README.md"),
-    "pattern": (["A<|end|>", "A<|end|>", "Plain</s>"], "3 rows"),
-    "long.csv": (["A<|end|>"], "without the columns notes"),
-}
-REFUSED = {
-    "other": "['question', 'answer']",
-    "role": "row 1 of",
-    "null": "output should be text",
-    "splits": "looks like held-out data",
-    "missing": "no data at missing.jsonl",
-    "broken.jsonl": "cannot read broken.jsonl",
-    "empty.jsonl": "cannot read empty.jsonl",
-    "latin.csv": "utf-8",
-    "comma.csv": "Expected 2 fields in line 2",
-    "header.csv": "no rows",
-    "semicolons.csv": "separated by commas",
-    "short.csv": "row 2 of short.csv",
-    "quote.tsv": "cannot read quote.tsv",
-    "mixed.jsonl": "mixes types",
-    "no end": "special token",
-    "other prompt": "cannot be told apart",
-}
+def replies(log):
+    return [text.removesuffix("<|end|>") for text in learned(log)]
 
 
-def test_each_format_is_read_and_the_rest_is_refused(read):
-    for name, (replies, words) in READ.items():
-        assert learned(read[name]) == replies and words in read[name], read[name]
+def test_each_format_is_read_as_it_is_written(shown):
+    for name, (_, expected, words) in READ.items():
+        assert replies(shown[name]) == expected and words in shown[name], shown[name]
+    assert learned(shown["strings.jsonl"]) == ["4</s>"] and "\n<s>2+2=⟦" in shown["strings.jsonl"]
+    assert learned(shown["lines.txt"]) == ["Plain, text</s>", "007</s>"]
+    assert replies(shown["columns"]) == ["A"] and "user\nQ<|end|>" in shown["columns"]
+    assert replies(shown["parquet"]) == ["2026-03-05", "A", "A", "A"]
+    assert replies(shown["long.jsonl"])[0].startswith("word word ")
 
-    for name, words in REFUSED.items():
-        assert words in refusal(read[name])
+
+def test_a_table_gives_the_clean_ones_rows_however_it_was_saved(shown):
+    for name in TABLES:
+        assert replies(shown[name]) == ["007", "None"], shown[name]
+        assert "user\nQ, R; S<|end|>" in shown[name] and "user\nT<|end|>" in shown[name], name
+
+
+def test_a_bad_file_is_refused_with_its_row(shown):
+    for name, (_, words) in REFUSED.items():
+        assert words in refusal(shown[name])
+    assert "no data at missing.jsonl" in refusal(shown["missing"])
+
+
+def test_held_out_files_and_notes_are_not_trained_on(shown):
+    assert replies(shown["directory"]) == ["A", "A"]
+    assert replies(shown["pattern"]) == replies(shown["held out"]) == ["A"]
+    assert "looks like held-out data" in refusal(shown["both splits"])
+    assert "nothing is left to train on" in refusal(shown["all held out"])
+
+
+def test_a_late_column_a_changed_file_and_no_copy(launch, tmp_path):
+    early = [{"instruction": "Q", "output": "A", "notes": "x" * 100_000}] * 110
+    data = write_rows(tmp_path / "late.jsonl", [*early, ALPACA | {"system": "Secret one"}])
+    words = ["--data", data, "--test_data", write_rows(tmp_path / "test.jsonl", chats(1))]
+    words += ["--steps", 1]
+    assert "111 examples" in succeeded(run_many(launch, 1, {"first": words})["first"])
+    before = data.stat()
+    data.write_text(data.read_text().replace("Secret one", "Secret two"))
+    os.utime(data, ns=(before.st_atime_ns, before.st_mtime_ns))
+    logs = run_many(launch, 1, {"first": words, "second": words})
+
+    assert "checksum of the data" in refusal(logs["first"])
+    from transformers import AutoTokenizer
+
+    tokens, _ = trained_sequences(tmp_path / "second")[-1]
+    assert "Secret two" in AutoTokenizer.from_pretrained(tmp_path / "second/model").decode(tokens)
+    files = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert [path for path in files if b"Secret" in path.read_bytes()] == [data]
+    assert not [path for path in files if "cache" in path.relative_to(tmp_path).parts]

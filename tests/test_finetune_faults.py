@@ -26,7 +26,7 @@ from harness.slurm import one_node_cluster
 
 # Rank 1 meets a signal while it writes its part of a snapshot, or at a step.
 FAULT = """
-import datasets, peft, os, signal, torch, torch.distributed.checkpoint as dcp
+import peft, os, signal, torch, torch.distributed.checkpoint as dcp
 calls = []
 def interrupted(original):
     def call(*args, **kwargs):

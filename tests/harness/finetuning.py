@@ -1,7 +1,10 @@
 """Tiny models of many families, chats to train them on, and transformers' own loss to compare."""
 
+import importlib.util
 import json
 import random
+import re
+from pathlib import Path
 
 import torch
 
@@ -10,7 +13,7 @@ from .jobs import ROOT
 FOLDER = ROOT / "llm_finetune"
 FINETUNE = FOLDER / "finetune.py"
 # Once in torchrun, and not in each of its forks.
-IMPORTED = {"patch": {"code": "import datasets, peft"}}
+IMPORTED = {"patch": {"code": "import peft"}}
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
@@ -24,6 +27,10 @@ SHAPE = {
     "head_dim": 8,
 }
 NO_DROPOUT = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+GROUPED_EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+GROUPED_EXPERTS |= {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+LATENT_ATTENTION = {"kv_lora_rank": 8, "q_lora_rank": 8, "num_key_value_heads": 4}
+LATENT_ATTENTION |= {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
 FAMILIES = {
     "llama": SHAPE | {"tie_word_embeddings": True},
     "qwen2": SHAPE,
@@ -35,29 +42,44 @@ FAMILIES = {
     "granite": SHAPE | {"logits_scaling": 0.25},
     "mixtral": SHAPE | {"num_local_experts": 4},
     "qwen3_moe": SHAPE | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "deepseek_v3": SHAPE | GROUPED_EXPERTS | LATENT_ATTENTION,
+    "glm4_moe": SHAPE | GROUPED_EXPERTS,
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, **NO_DROPOUT},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
     "lfm2": SHAPE | {"layer_types": ["conv", "full_attention"]},
     "mamba": {"hidden_size": 16, "num_hidden_layers": 1, "state_size": 4},
 }
 LEAKING = {"bloom", "lfm2", "mamba"}
+MARKER = re.compile(r"<\|\w+\|>|<｜[\w▁]+｜>|<\w+_of_turn>|</?think>|\[/?INST\]")
 
 
-def write_tokenizer(directory, template=TEMPLATE, markers=("<|turn|>", "<|end|>"), eos="</s>"):
+def write_tokenizer(
+    directory, template=TEMPLATE, markers=("<|turn|>", "<|end|>"), eos="</s>", merges=()
+):
     """Bytes as tokens. It adds a start token, and its end token does not end a turn."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
     from transformers import PreTrainedTokenizerFast
 
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    plain = Tokenizer(models.BPE({letter: n for n, letter in enumerate(alphabet)}, []))
+    pieces = [*alphabet, *map("".join, merges)]
+    plain = Tokenizer(models.BPE({piece: n for n, piece in enumerate(pieces)}, list(merges)))
     plain.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     plain.decoder = decoders.ByteLevel()
     plain.add_special_tokens(["<s>", eos, *markers])
-    plain.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 256)])
+    start = ("<s>", len(pieces))
+    plain.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[start])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=plain, bos_token="<s>", eos_token=eos)
     tokenizer.chat_template = template
     tokenizer.save_pretrained(directory)
     return directory
+
+
+def real_template(directory, name, eos="</s>", merges=()):
+    """A tokenizer with TRL's copy of a model's template."""
+    package = Path(importlib.util.find_spec("trl").origin).parent
+    template = (package / f"chat_templates/{name}.jinja").read_text()
+    markers = sorted(set(MARKER.findall(template)))
+    return write_tokenizer(directory / name, template, markers, eos, merges)
 
 
 def write_model(directory, family, dtype=torch.float32, **changes):
@@ -70,7 +92,11 @@ def write_model(directory, family, dtype=torch.float32, **changes):
     model = AutoModelForCausalLM.from_config(config)
     for weight in model.parameters():  # Large enough for a leak or a wrong position to show.
         weight.data += 0.1 * torch.randn_like(weight)
-    model.to(dtype).save_pretrained(directory)
+    model.to(dtype)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):  # As in the real ones, bf16 cannot hold these.
+            buffer.data = 5 + 0.03 * torch.randn(len(buffer))
+    model.save_pretrained(directory)
     return directory
 
 
@@ -94,15 +120,18 @@ def write_rows(path, rows):
     return path
 
 
+def turn(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
 def chats(count, seed=0):
     chance = random.Random(seed)
 
-    def turn(role):
-        words = chance.choices(["a", "bee", "sea", "do"], k=chance.randint(1, 6))
-        return {"role": role, "content": " ".join(words)}
+    def words():
+        return " ".join(chance.choices(["a", "bee", "sea", "do"], k=chance.randint(1, 6)))
 
     roles = (["user", "assistant"] * chance.randint(1, 2) for _ in range(count))
-    return [{"messages": [turn(role) for role in order]} for order in roles]
+    return [{"messages": [turn(role, words()) for role in order]} for order in roles]
 
 
 @torch.no_grad()
@@ -143,14 +172,38 @@ def distance(first, second):
     return max((a - b).abs().max().item() for a, b in pairs)
 
 
-def run_many(launch, processes, runs):
+def run_many(launch, processes, runs, code="", **probes):
     """Each run's output, which ends in `status N`. Its --out is its name, unless it gives one."""
     runs = {name: ["--out", name, *map(str, words)] for name, words in runs.items()}
     (launch.directory / "runs.json").write_text(json.dumps(runs))
-    env = {"HF_DATASETS_CACHE": launch.directory / "cache", "HF_HUB_OFFLINE": 1}
+    env = {"HF_HOME": launch.directory / "cache", "HF_HUB_OFFLINE": 1}
+    probes["patch"] = {"code": f"import peft\n{code}"}
     driver = ROOT / "tests/harness/many_runs.py"
-    job = launch.torchrun(processes, driver, FINETUNE, "runs.json", env=env, **IMPORTED).ends(900)
+    job = launch.torchrun(processes, driver, FINETUNE, "runs.json", env=env, **probes).ends(900)
     logs = {name: launch.directory / f"{name}.log" for name in runs}
     logs = {name: path.read_text() for name, path in logs.items() if path.exists()}
     assert job.status == 0, f"{job}\n{[*logs.values()][-1:]}"
     return logs
+
+
+def succeeded(log):
+    assert log.endswith("status 0\n"), log
+    return log
+
+
+def learned(log):
+    """The texts that --show marks."""
+    return re.findall("⟦(.*?)⟧", succeeded(log).partition("--- row")[2], re.DOTALL)
+
+
+def refusal(log):
+    errors = re.findall("^error: .*", log, re.MULTILINE)
+    assert len(errors) == 1 and log.endswith("status 1\n") and "Traceback" not in log, log
+    return errors[0]
+
+
+def trained_sequences(out):
+    """The tokens and labels that a run of one process kept."""
+    lines = (out / ".finetune/tokens/train-0.jsonl").read_text().splitlines()
+    examples = [json.loads(line)[1] for line in lines]
+    return [pair for one in examples for pair in zip(one["tokens"], one["labels"], strict=True)]
