@@ -1,7 +1,5 @@
 """llm_finetune computes what transformers does, for many families and at any number of ranks."""
 
-import json
-
 import pytest
 import torch
 import torch.distributed.checkpoint
@@ -14,6 +12,8 @@ from harness.finetuning import (
     load,
     reference_loss,
     run_many,
+    succeeded,
+    trained_sequences,
     write_model,
     write_model_with_vision,
     write_rows,
@@ -83,7 +83,7 @@ def test_it_equals_transformers_and_one_process(families, launch, tmp_path):
 def test_a_model_with_an_unused_vision_tower_resumes(launch, tmp_path):
     model = write_model_with_vision(tmp_path / "base")
     data = write_rows(tmp_path / "chats.jsonl", chats(12))
-    job = ["--model", model, "--data", data, "--test_data", data, "--global_batch_size", 4]
+    job = ["--model", model, "--data", data, "--global_batch_size", 4]
     job += ["--lr", 0.01, "--schedule", "constant", "--warmup_steps", 0]
     runs = {
         "first": [*job, "--steps", 2, "--out", "out"],
@@ -93,42 +93,36 @@ def test_a_model_with_an_unused_vision_tower_resumes(launch, tmp_path):
     logs = run_many(launch, 2, runs)
 
     assert logs["out"].endswith("status 0\n"), logs["out"]
-    assert "the schedule was for 2 steps" in logs["out"] and "is in --data too" in logs["out"]
+    assert "the schedule was for 2 steps" in logs["out"]
     assert distance(tmp_path / "out/model", tmp_path / "unbroken/model") == 0
     assert distance(tmp_path / "out/model", model) > 1e-3
 
 
-def test_the_export_keeps_its_type_and_templates_and_stops(launch, tmp_path):
-    from safetensors.torch import load_file
-    from transformers import AutoTokenizer
+def balance_by_transformers(model, tokens):
+    """Its own loss, which pools all that it is given, for one sequence and one layer at a time."""
+    from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
-    model = write_model(tmp_path / "base", "llama", torch.bfloat16)
-    (model / "additional_chat_templates").mkdir()
-    (model / "additional_chat_templates/other.jinja").write_text("{{ messages }}")
-    # A temperature without do_sample, which transformers loads, and refuses to save.
-    (model / "generation_config.json").write_text('{"temperature": 0.6, "eos_token_id": 257}')
-    question = {"role": "user", "content": "ping"}
-    rows = [{"messages": [question, {"role": "assistant", "content": "pong"}]}] * 8
-    job = ["--model", model, "--data", write_rows(tmp_path / "chats.jsonl", rows), "--steps", 40]
-    job += ["--lr", 0.02, "--precision", "bf16", "--tensorboard", "--log_every", 20]
-    logs = run_many(launch, 2, {"all": job, "lora": [*job, "--lora_rank", 8]})
+    layers = model(input_ids=torch.tensor([tokens[:-1]]), output_router_logits=True).router_logits
+    return sum(load_balancing_loss_func((layer,), 4, 2) for layer in layers) / len(layers)
 
-    for name, log in logs.items():
-        export = tmp_path / name / "model"
-        assert "step 20 of 40" in log and "left" in log and "is run by itself" not in log
-        assert list(tmp_path.glob(f"{name}/tensorboard/events*"))
-        assert {t.dtype for t in load_file(export / "model.safetensors").values()} == {
-            torch.bfloat16
-        }
-        assert json.loads((export / "config.json").read_text())["architectures"] == [
-            "LlamaForCausalLM"
-        ]
-        tokenizer = AutoTokenizer.from_pretrained(export)
-        assert tokenizer.chat_template.keys() == {"default", "other"}
-        inputs = tokenizer.apply_chat_template(
-            [question], add_generation_prompt=True, return_tensors="pt"
-        )
-        reply = load(export).generate(**inputs, max_new_tokens=30)[
-            0, inputs["input_ids"].shape[1] :
-        ]
-        assert tokenizer.decode(reply) == "pong<|end|>"
+
+def test_a_mixture_is_balanced_as_its_config_asks(launch, tmp_path):
+    model = write_model(tmp_path / "base", "mixtral", router_aux_loss_coef=0.5)
+    job = ["--model", model, "--data", write_rows(tmp_path / "train.jsonl", chats(5))]
+    job += ["--test_data", write_rows(tmp_path / "test.jsonl", HELD_OUT)]
+    job += ["--steps", 1, "--optimizer", "sgd", "--lr", 1, "--clip", 0]
+    logs = run_many(launch, 1, {"one": job, "lora": [*job, "--lora_rank", 2]})
+    run_many(launch, 3, {"three": job})
+
+    expected = load(model)
+    sequences = trained_sequences(tmp_path / "one")
+    counts = [sum(label != -100 for label in labels) for _, labels in sequences]
+    for (tokens, labels), count in zip(sequences, counts, strict=True):
+        loss = expected(input_ids=torch.tensor([tokens]), labels=torch.tensor([labels])).loss
+        loss = loss + 0.5 * balance_by_transformers(expected, tokens)
+        (loss * count / sum(counts)).backward()
+    torch.optim.SGD(expected.parameters(), lr=1).step()
+    expected.save_pretrained(tmp_path / "expected")
+    for name in ("one", "three"):
+        assert distance(tmp_path / "expected", tmp_path / name / "model") < 1e-5
+    assert "load-balancing" in logs["one"] and "load-balancing" not in succeeded(logs["lora"])

@@ -1,5 +1,6 @@
 """Tiny models of many families, chats to train them on, and transformers' own loss to compare."""
 
+import copy
 import importlib.util
 import json
 import random
@@ -48,6 +49,22 @@ FAMILIES = {
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
     "lfm2": SHAPE | {"layer_types": ["conv", "full_attention"]},
     "mamba": {"hidden_size": 16, "num_hidden_layers": 1, "state_size": 4},
+}
+TOWER = {"hidden_size": 8, "intermediate_size": 8, "patch_size": 4}
+LINEAR_ATTENTION = {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+LINEAR_ATTENTION |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
+LINEAR_ATTENTION |= {"layer_types": ["linear_attention", "full_attention"]}
+WITH_VISION = {
+    "gemma3": {
+        "text_config": SHAPE | {"vocab_size": 263},
+        "vision_config": TOWER
+        | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 8},
+        "mm_tokens_per_image": 4,
+    },
+    "qwen3_5": {
+        "text_config": SHAPE | LINEAR_ATTENTION | {"vocab_size": 263},
+        "vision_config": TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 32},
+    },
 }
 LEAKING = {"bloom", "lfm2", "mamba"}
 MARKER = re.compile(r"<\|\w+\|>|<｜[\w▁]+｜>|<\w+_of_turn>|</?think>|\[/?INST\]")
@@ -100,18 +117,13 @@ def write_model(directory, family, dtype=torch.float32, **changes):
     return directory
 
 
-def write_model_with_vision(directory):
-    from transformers import AutoConfig, AutoModelForCausalLM
+def write_model_with_vision(directory, family="gemma3"):
+    from transformers import AutoConfig, AutoModelForImageTextToText
 
     write_tokenizer(directory)
-    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
-    vision |= {"num_attention_heads": 2, "image_size": 8, "patch_size": 4}
-    text = SHAPE | {"vocab_size": 263}
-    config = AutoConfig.for_model(
-        "gemma3", text_config=text, vision_config=vision, mm_tokens_per_image=4
-    )
+    config = AutoConfig.for_model(family, **copy.deepcopy(WITH_VISION[family]))
     torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(config).save_pretrained(directory)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(directory)
     return directory
 
 

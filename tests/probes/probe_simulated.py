@@ -17,7 +17,7 @@ from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
-from torch.distributed import rpc
+from torch.distributed import _functional_collectives, rpc
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
@@ -288,12 +288,18 @@ def patch_distributed():
                 f"sim: a {tensor.device.type} tensor entered a {dist.get_backend(group)} collective"
             )
 
+    def guard_dtensor_reduction(tensor, *_, group=None, **__):
+        if isinstance(group, tuple) and tensor.device.type == "cpu":
+            mesh, dimension = group
+            guard_collective(tensor, group=mesh.get_group(dimension))
+
     def guard_rpc(_pickler, tensor):
         if isinstance(tensor, SimTensor):
             raise RuntimeError("sim: a device tensor was sent by RPC")
 
     for name in ("all_reduce", "broadcast"):
         before(dist, name, guard_collective)
+    before(_functional_collectives, "all_reduce", guard_dtensor_reduction)
     before(
         dist,
         "get_default_backend_for_device",
