@@ -95,11 +95,19 @@ def read_processor_files(name: str, config: Any) -> dict[str, bytes]:
     return files
 
 
+def cpu_mesh(timeout: timedelta) -> DeviceMesh:
+    """transformers compares tied weights while they are on the CPU, which NCCL cannot serve."""
+    world: Any = dist.group.WORLD
+    # A new group inherits the device that the job's is bound to, and must name a backend for it.
+    bound = world.bound_device_id
+    backend = f"cpu:gloo,{bound.type}:gloo" if bound else "gloo"
+    group: Any = dist.new_group(backend=backend, timeout=timeout)
+    return DeviceMesh.from_group(group, "cpu")
+
+
 def load_pretrained(name: str, dtype: torch.dtype | str, timeout: timedelta) -> Pretrained:
     """transformers reads only a rank's slices of a weight that is a DTensor before it is loaded."""
-    # The slices are on the CPU, where transformers compares tied ones. NCCL cannot serve that.
-    group: Any = dist.new_group(backend="gloo", timeout=timeout)
-    mesh = DeviceMesh.from_group(group, "cpu")
+    mesh = cpu_mesh(timeout)
 
     def split(weight: nn.Parameter) -> torch.Tensor:
         # transformers fails on a rank that gets no expert. Then give each a part of every expert.
