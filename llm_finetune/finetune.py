@@ -300,8 +300,7 @@ def run_steps(
         if count.item():
             save(model, optimizer, progress, out)
             say(f"Stopped by a signal at step {progress.step}. Run the same command to carry on.")
-            dist.destroy_process_group()
-            sys.exit(75)
+            job.leave(75)
 
     packed = try_packing(model, device, args.precision)
     make_batch = functools.partial(deal, seq_len=args.seq_len, packed=packed)
@@ -450,5 +449,4 @@ def main(args: Namespace) -> None:
 if __name__ == "__main__":
     with job.one_line_errors():
         main(flags.parse(__doc__))
-    dist.barrier()  # No rank leaves while another may still need its connections.
-    dist.destroy_process_group()
+    job.leave(0)

@@ -1,5 +1,6 @@
 """What any job under torchrun needs: a device, a store that survives restarts, and plain errors."""
 
+import atexit
 import contextlib
 import os
 import sys
@@ -7,6 +8,7 @@ import threading
 import time
 from collections.abc import Iterator
 from datetime import timedelta
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
@@ -22,6 +24,20 @@ def say(line: str) -> None:
             os.write(1, f"{line}\n".encode())
 
 
+def leave(status: int) -> NoReturn:
+    """End the job on every rank, without Python's own tear-down.
+
+    FSDP's caches keep the group's threads alive. One that frees a tensor during the tear-down
+    aborts the process, with "terminate called without an active exception".
+    """
+    dist.barrier()  # When one rank exits, torchrun ends the rest.
+    dist.destroy_process_group()
+    atexit._run_exitfuncs()  # Loggers flush there.
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+    os._exit(status)
+
+
 @contextlib.contextmanager
 def one_line_errors() -> Iterator[None]:
     """Every rank raises the same UsageError, and one process of each node prints it."""
@@ -31,8 +47,7 @@ def one_line_errors() -> Iterator[None]:
         if os.environ.get("LOCAL_RANK", "0") == "0":
             print("error:", *str(error).split(), file=sys.stderr, flush=True)
         if dist.is_initialized():
-            dist.barrier()  # When one rank exits, torchrun ends the rest, so wait for that line.
-            dist.destroy_process_group()
+            leave(1)
         sys.exit(1)
 
 

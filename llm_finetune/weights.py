@@ -166,7 +166,9 @@ def fit_embedding(model: PreTrainedModel, used: set[int], vocabulary_size: int) 
     if max(used) < rows:
         return range(0)
     model.resize_token_embeddings(vocabulary_size, mean_resizing=False)
-    say(f"note: the embedding grows from {rows:,} to {vocabulary_size:,} tokens, as the data needs.")
+    say(
+        f"note: the embedding grows from {rows:,} to {vocabulary_size:,} tokens, as the data needs."
+    )
     return range(rows, vocabulary_size)
 
 

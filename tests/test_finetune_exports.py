@@ -97,7 +97,9 @@ def test_lora_learns_tokens_that_the_model_has_never_met(launch, tmp_path):
     from transformers import AutoTokenizer
 
     for name, rows, tied in (("short", 258, False), ("tied", 258, True), ("unmet", 263, False)):
-        base = load(write_model(tmp_path / name, "llama", vocab_size=rows, tie_word_embeddings=tied))
+        base = load(
+            write_model(tmp_path / name, "llama", vocab_size=rows, tie_word_embeddings=tied)
+        )
         base.model.norm.weight.data *= 8  # Or no adapter could make it sure of any token.
         base.lm_head.weight.data[258:] = base.lm_head.weight.data[0]
         base.save_pretrained(tmp_path / name)

@@ -43,6 +43,18 @@ IN_A_SAVE = "dcp.FileSystemWriter.write_data"
 IN_A_STEP = "torch.nn.utils.clip_grad_norm_"
 
 
+# The object's end shows Python's tear-down, in which a thread of gloo's can abort the process.
+WATCHES_THE_EXIT = """
+import atexit, os, peft, sys
+class Witness:
+    def __del__(self, write=os.write):
+        write(2, b"torn down")
+if "RANK" in os.environ:
+    sys.witness = Witness()
+    atexit.register(print, "a logger flushed")
+"""
+
+
 def fault(name, function, count):
     return {"patch": {"code": FAULT.format(name=name, function=function, count=count)}}
 
@@ -99,6 +111,14 @@ def test_a_frozen_rank_ends_the_job_which_stays_on_loopback(job, launch):
     frozen.wait_for("Timed out", seconds=20 + 45)
     frozen.signal_workers("SIGCONT")  # Which spares the test torchrun's 30 s before its SIGKILL.
     frozen.fails()
+
+
+def test_it_runs_exit_handlers_and_leaves_before_the_tear_down(job, launch):
+    watched = {"patch": {"code": WATCHES_THE_EXIT}, "env": {"PYTHONUNBUFFERED": None}}
+    output = (
+        launch.torchrun(1, FINETUNE, *job, "--steps", 1, cold=True, **watched).succeeds().output
+    )
+    assert "a logger flushed" in output and "torn down" not in output
 
 
 def test_another_size_mistakes_and_the_users_files(job, launch, tmp_path):

@@ -11,6 +11,7 @@ import os
 import runpy
 import sys
 from pathlib import Path
+from unittest import mock
 
 if __name__ == "__main__":
     script, runs = sys.argv[1:]
@@ -22,8 +23,9 @@ if __name__ == "__main__":
             os.dup2(log, 2)
         sys.argv = [script, *words]
         try:
-            runpy.run_path(script, run_name="__main__")
-            print("status 0", flush=True)
+            # The script's own way out would end the runs that follow.
+            with mock.patch("os._exit", sys.exit), mock.patch("atexit._run_exitfuncs"):
+                runpy.run_path(script, run_name="__main__")
         except SystemExit as stop:
             print(f"status {stop.code}", flush=True)
         for link in Path("/proc/self/fd").iterdir():  # A real run's exit frees its lock on --out.
