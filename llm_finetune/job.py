@@ -25,13 +25,18 @@ def say(line: str) -> None:
 
 
 def leave(status: int) -> NoReturn:
-    """End the job on every rank, without Python's own tear-down.
-
-    FSDP's caches keep the group's threads alive. One that frees a tensor during the tear-down
-    aborts the process, with "terminate called without an active exception".
-    """
+    """End the job on every rank."""
     dist.barrier()  # When one rank exits, torchrun ends the rest.
     dist.destroy_process_group()
+    atexit.register(skip_tear_down, status)
+    sys.exit(status)
+
+
+def skip_tear_down(status: int) -> NoReturn:
+    """FSDP's caches keep gloo's threads alive. One that frees a tensor while Python tears itself
+    down aborts the process, with "terminate called without an active exception".
+    """
+    atexit.unregister(skip_tear_down)
     atexit._run_exitfuncs()  # Loggers flush there.
     with contextlib.suppress(OSError):
         sys.stdout.flush()

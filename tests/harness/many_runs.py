@@ -5,13 +5,13 @@
 RUNS.json has each run's arguments by its name. Rank 0 writes what a run printed to NAME.log.
 """
 
+import atexit
 import fcntl
 import json
 import os
 import runpy
 import sys
 from pathlib import Path
-from unittest import mock
 
 if __name__ == "__main__":
     script, runs = sys.argv[1:]
@@ -23,11 +23,10 @@ if __name__ == "__main__":
             os.dup2(log, 2)
         sys.argv = [script, *words]
         try:
-            # The script's own way out would end the runs that follow.
-            with mock.patch("os._exit", sys.exit), mock.patch("atexit._run_exitfuncs"):
-                runpy.run_path(script, run_name="__main__")
+            runpy.run_path(script, run_name="__main__")
         except SystemExit as stop:
             print(f"status {stop.code}", flush=True)
+        atexit.unregister(sys.modules["job"].skip_tear_down)  # It has that run's status.
         for link in Path("/proc/self/fd").iterdir():  # A real run's exit frees its lock on --out.
             if link.is_dir():
                 fcntl.flock(int(link.name), fcntl.LOCK_UN)
