@@ -71,7 +71,8 @@ def memory(lines: list[str], directory: Path, rounds: int) -> Findings:
     model = directory / "larger"
     timed([sys.executable, "-c", WRITE_LARGER_MODEL, str(model)], str(directory))
     few = write_rows(lines[:8], directory / "few.jsonl")
-    job = ["--test_data", few, "--steps", 2, "--global_batch_size", 4, "--seq_len", 512]
+    held_out = write_rows(lines[-8:], directory / "held_out.jsonl")
+    job = ["--test_data", held_out, "--steps", 2, "--global_batch_size", 4, "--seq_len", 512]
     runs = {
         "one process": (1, [*job, "--model", model, "--data", few]),
         "four ranks": (4, [*job, "--model", model, "--data", few]),

@@ -18,8 +18,7 @@ from .scripts import run_example, speed
 SCRIPTS = {
     f"{example.folder}/{example.script}": functools.partial(run_example, example)
     for example in EXAMPLES
-    # The first uses no device. The second needs more packages than this check may assume.
-    if example.folder not in ("script_checker", "llm_finetune")
+    if example.folder != "script_checker"  # It uses no device.
 }
 ALL: dict[str, Callable[[Machine], str]] = {
     **SCRIPTS,

@@ -5,6 +5,9 @@ import importlib.util
 import os
 import socket
 import statistics
+import subprocess
+import sys
+from pathlib import Path
 
 from tools.run_examples import LLM, Example, has_rpc
 
@@ -27,6 +30,11 @@ SPLIT_IN_TWO = {
 }
 
 
+def meets(requirements: Path) -> bool:
+    command = [sys.executable, str(ROOT / "tools/has_requirements.py"), str(requirements)]
+    return subprocess.run(command, capture_output=True).returncode == 0
+
+
 def run_example(example: Example, machine: Machine) -> str:
     if example.rpc and not has_rpc():
         raise NotRun("this PyTorch has no RPC")
@@ -36,7 +44,7 @@ def run_example(example: Example, machine: Machine) -> str:
     words: list[object] = [
         out.parents[1] / w if w.startswith("runs/") else w for w in example.words()
     ]
-    words += ["--device", machine.kind]
+    words += ["--device", "auto" if name == "chat" else machine.kind]
     words += ["--out", out] if example.distributed and example.folder != "launcher_example" else []
     words += batch_size(machine) if name in TIMED else []
     # That beats unigrams already.
@@ -49,6 +57,11 @@ def run_example(example: Example, machine: Machine) -> str:
             words += [SPLIT_IN_TWO[name], 1]
     elif example.folder == LLM and not out.with_name("fsdp").exists():
         raise NotRun("fsdp.py must have run first")
+    if example.folder == "llm_finetune":
+        if not meets(script.with_name("requirements.txt")):
+            raise NotRun("it needs llm_finetune/requirements.txt")
+        if name == "chat" and not (out.with_name("finetune") / "model").exists():
+            raise NotRun("finetune.py must have run first")
 
     if not example.distributed or name in ("single_gpu", "multigpu"):
         job = machine.python(script, *words)
