@@ -1,7 +1,7 @@
 """What is measured beside what. Only runs of the same comparison are compared."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -111,12 +111,6 @@ class Plan:
             "limit": self.series("peers/limit.py", model, 1),
         }
         return Comparison(f"Lesson 3, `{model}`", runs, ratios=True, most_rounds=3)
-
-    def first_release(self) -> Comparison:
-        ours = self.series(LESSON_3, "mlp", 1)
-        theirs = replace(ours, folder=str(self.inputs.first_release()))
-        runs = {"lesson 3": ours, "our first release": theirs}
-        return Comparison("Lesson 3, `mlp`", runs, ratios=True)
 
     def own_dataset(self, kind: str, share: float, *more: Any) -> Comparison:
         by_hand: tuple[Any, ...] = ("peers/usual.py", "mlp", share, "--tuned", *more)
@@ -356,8 +350,7 @@ class Plan:
         words = ["--model", self.inputs.llama(), "--from_scratch", "--data", self.inputs.text()]
         words += ["--test_data", self.inputs.text(0.002), "--steps", 4, "--eval_every", 2]
         words += ["--global_batch_size", 8, "--seq_len", 256, "--replicas", 2, "--accumulate", 4]
-        folders = {"today": "llm_tutorial_series", "released": str(self.inputs.second_release())}
-        runs = {name: Run(folder, "fsdp.py", 1, words) for name, folder in folders.items()}
+        runs = {"fsdp.py": Run("llm_tutorial_series", "fsdp.py", 1, words)}
         return Comparison("Replicas on a slow link", runs, measure=tokens_over_a_slow_link)
 
     def tokenising(self) -> Comparison:
@@ -404,7 +397,6 @@ class Plan:
 
 COMPARISONS: dict[str, Callable[[Plan], Comparison]] = {
     "mlp": lambda plan: plan.frameworks("mlp"),
-    "first_release": Plan.first_release,
     "cnn": lambda plan: plan.frameworks("cnn"),
     "light_dataset": lambda plan: plan.own_dataset("a light Dataset", 1, "--light"),
     "usual_dataset": lambda plan: plan.own_dataset("torchvision's Dataset", 0.3),
@@ -443,7 +435,6 @@ NEED_GSM8K = ["finetune", "finetune_memory"]
 # Between them, these launch every peer that is timed.
 SHORT = [
     "mlp",
-    "first_release",
     "light_dataset",
     "ddp_rpc",
     "batch_update_mlp",

@@ -5,7 +5,6 @@ import itertools
 import json
 import struct
 import sys
-import tarfile
 from pathlib import Path
 
 from job import ROOT
@@ -43,18 +42,6 @@ class Inputs:
                         while missing := header + count * size - file.tell():
                             file.write(content[header : header + missing])
         return root
-
-    def first_release(self) -> Path:
-        """The DDP series as it was at commit f5f8cb2."""
-        with tarfile.open(ROOT / "tests/fixtures/release-1.tar.gz") as archive:
-            archive.extractall(self.directory / "release-1", filter="data")
-        return self.directory / "release-1/ddp_tutorial_series"
-
-    def second_release(self) -> Path:
-        """The language-model series as it was at commit 5fe78f0."""
-        with tarfile.open(ROOT / "tests/fixtures/release-2.tar.gz") as archive:
-            archive.extractall(self.directory / "release-2", filter="data")
-        return self.directory / "release-2/llm_tutorial_series"
 
     def read(self, name: str) -> bytes:
         try:

@@ -128,13 +128,8 @@ def slow_link(runs: Runs) -> str:
 
 
 def replicas(runs: Runs) -> str:
-    today = runs["today"][0]["tokens_per_s"]
-    released = runs["released"][0]["tokens_per_s"]
-    return (
-        f"`fsdp.py --replicas 2 --accumulate 4` trains {today:,.0f} tokens a second on that link. "
-        f"The earlier release, which all-reduces in every pass, trains {released:,.0f}: today's is "
-        f"{today / released:.1f} times as fast."
-    )
+    rate = runs["fsdp.py"][0]["tokens_per_s"]
+    return f"`fsdp.py --replicas 2 --accumulate 4` trains {rate:,.0f} tokens a second on that link."
 
 
 def split_memory(runs: Runs) -> str:

@@ -30,7 +30,6 @@ from support.runtime import (
     map_tensors,
     one_line_errors,
     process,
-    require_memory,
     restart_safe_store,
     seed_from,
     torchrun_layout,
@@ -150,14 +149,6 @@ def main(args: Namespace) -> None:
     announce(device, args.batch_size * dist.get_world_size())
     # These checks are off by default, but PyTorch warns unless they are turned off explicitly.
     torch.sparse.check_sparse_tensor_invariants.disable()
-    needed = 4 * args.table_rows * args.embedding_dim / dist.get_world_size()
-    if device.type == "cpu":  # All the node's shards stay in main memory, with Adagrad's sums.
-        needed *= local_world_size
-        if args.optimizer == "adagrad":
-            needed *= 2
-    require_memory(
-        needed, "this node's part of the table", "Lower --table_rows or --embedding_dim."
-    )
 
     (train_data, test_data), facts = load_once_a_node(args)
     out = RunDirectory(args, facts, writer=dist.get_rank() == 0, resumes=True)

@@ -194,7 +194,3 @@ class Rows:
             if self.width > 1 and row.cells == header:
                 raise BadRow(self.path, row.line, "the header is repeated here. Remove this line.")
             yield row
-
-
-def read_rows(text: str, path: Path, layout: Layout, width: int, quotes: str) -> list[Row]:
-    return list(Rows(list(io.StringIO(text)), path, layout, width, quotes))

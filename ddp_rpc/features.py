@@ -14,12 +14,7 @@ from typing import IO, Any
 import numpy as np
 import torch
 
-from bags import STRAIGHT_QUOTES as STRAIGHT_QUOTES
-from bags import WORD as WORD
-from bags import Bags as Bags
-from bags import cell_features as cell_features
-from bags import hashed as hashed
-from bags import word_features as word_features
+from bags import Bags
 from kinds import Kind, column_kind, describe, guess_kind, learn_kind, looks_like_an_id
 from labels import (
     UNSEEN,
@@ -57,7 +52,8 @@ class Split:
 
 def earlier_run(args: Namespace) -> dict[str, Any]:
     """The facts of the run that this one resumes. Its weights fit only the features that it had."""
-    if not hasattr(args, "out") or not (snapshot := Path(args.out, "snapshot.pt")).exists():
+    snapshot = Path(args.out, "snapshot.pt")
+    if not snapshot.exists():
         return {}
     if snapshot.with_name("run.json").exists():
         return read_run(snapshot.parent)
@@ -93,10 +89,7 @@ def spelling_of(table: Table, columns: dict[str, Any], args: Namespace) -> Spell
 
 def learn_columns(table: Table, names: list[str], rows: array, args: Namespace) -> dict[str, Kind]:
     """`rows` are the training rows. A column that has nothing in it is left out."""
-    given = {
-        plain(name): kind
-        for name, _, kind in (w.rpartition("=") for w in getattr(args, "kinds", None) or [])
-    }
+    given = {plain(name): kind for name, _, kind in (w.rpartition("=") for w in args.kinds or [])}
     if unknown := given.keys() - names:
         raise UsageError(
             f"--kinds names {min(unknown)!r}, which is no column to learn from. {table.listing()}."

@@ -8,7 +8,6 @@ The last --servers ranks are the servers. The others are trainers.
 
 from __future__ import annotations
 
-import os
 from argparse import Namespace
 from datetime import timedelta
 
@@ -51,7 +50,6 @@ from support.runtime import (
     feed_watchdog,
     one_line_errors,
     process,
-    require_memory,
     restart_safe_store,
     say,
     seed_from,
@@ -212,17 +210,12 @@ def run_trainer(
         results.log_epoch(progress)
         save()
     if results.writer:
-        weights, _ = collect_state(["trainer0", *servers], weights_only=True)
+        weights, _ = collect_state(["trainer0", *servers])
         results.save_checkpoint(weights)
 
 
 @one_line_errors
 def main(args: Namespace) -> None:
-    if os.environ.get("RANK", "0") == "0":  # It gathers the table for a snapshot.
-        table_bytes = 4 * args.table_rows * args.embedding_dim
-        if args.optimizer == "adagrad":
-            table_bytes *= 2
-        require_memory(table_bytes, "the table", "Lower --table_rows or --embedding_dim.")
     rank, world_size = launch(args, args.trainers + args.servers)
     args.trainers = world_size - args.servers
     if args.trainers < 1:

@@ -31,10 +31,7 @@ def main(args: Namespace) -> None:
     # A file without a header is laid out like the training file, with or without its label.
     if settings.no_header:
         args.no_header = True
-    args.date_format = [
-        *(vars(args).get("date_format") or []),
-        *(run["settings"].get("date_format") or []),
-    ]
+    args.date_format = (args.date_format or []) + (run["settings"].get("date_format") or [])
     table = open_table(args.file, args, list(columns), narrowest=len(columns))
     if args.no_header:
         table.names = names_by_place(table, run)
@@ -43,10 +40,11 @@ def main(args: Namespace) -> None:
 
     with tempfile.TemporaryFile() as file:
         bags = Bags(table, columns, settings.table_rows, spelling, file)
-        forms = vars(args).get("probabilities", False), vars(args).get("csv", False)
         for rows in torch.arange(len(bags)).split(256):
             numbers = [str(row + 1) for row in rows.tolist()]
-            print("\n".join(class_lines(model(*bags.take(rows)), run["classes"], numbers, *forms)))
+            logits = model(*bags.take(rows))
+            for line in class_lines(logits, run["classes"], numbers, args.probabilities, args.csv):
+                print(line)
 
 
 def names_by_place(table: Table, run: dict[str, Any]) -> list[str]:

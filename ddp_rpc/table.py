@@ -3,13 +3,10 @@
 import io
 import itertools
 from argparse import ArgumentTypeError, Namespace
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from delimited import LONGEST_CELL, Rows, filled_width, find_layout, without_hint
-from labels import MOST_CLASSES as MOST_CLASSES
-from labels import read_labels, require_classes
+from delimited import LONGEST_CELL, Row, Rows, filled_width, find_layout, without_hint
 from support.runtime import Parser, TextFile, UsageError, note
 
 LABEL_NAMES = ("label", "class", "category", "target")
@@ -33,7 +30,7 @@ def add_format_arguments(parser: Parser) -> None:
     parser.add_argument(
         "--quotes", choices=["auto", "csv", "none"], default="auto", help="none keeps quotes"
     )
-    parser.add_argument("--encoding", help="text encoding (default: UTF-8, else Windows-1252)")
+    parser.add_argument("--encoding", help="text encoding (default: UTF-8)")
     parser.add_argument(
         "--decimal", choices=".,", help="mark before a number's fraction (default: as shown)"
     )
@@ -50,7 +47,7 @@ def plain(name: str) -> str:
 class Table:
     path: Path
     names: list[str]  # An unnamed column, such as a data frame's index, is "".
-    rows: Any  # Rows, or a list of them.
+    rows: Rows | list[Row]  # Empty if no header was found.
     delimiter: str = ","
     filled: int = 0  # How many columns there are, up to the last that has anything in it.
     # No header was found, and `names` are from the row that looked most like one.
@@ -105,13 +102,6 @@ class Table:
             )
         return sorted(set(names))
 
-    def labels(self, name: str) -> list[str]:
-        spellings, numbers = read_labels(self, name)
-        return [spellings[number] for number in numbers]
-
-    def require_classes(self, name: str) -> None:
-        require_classes(self, name, read_labels(self, name)[0])
-
 
 def looks_like_data(cells: list[str], name: str) -> bool:
     """Whether a `name` such as 3 is more likely a column's place.
@@ -142,7 +132,7 @@ def open_table(path: Path, args: Namespace, looked_for: list[str], narrowest: in
             and not (len(looked_for) == 1 and looks_like_data(cells, *found))
         )
 
-    file = TextFile(path, args.encoding, or_windows=True)
+    file = TextFile(path, args.encoding)
     top = io.StringIO()
     for line in itertools.takewhile(lambda _: top.tell() < 2 * LONGEST_CELL, file):
         top.write(line)
@@ -168,9 +158,3 @@ def open_table(path: Path, args: Namespace, looked_for: list[str], narrowest: in
             "not used."
         )
     return Table(path, names, rows, layout.delimiter, max(rows.filled_widths))
-
-
-def read_table(path: Path, args: Namespace, looked_for: list[str], narrowest: int = 2) -> Table:
-    """The same, with the rows in a list."""
-    table = open_table(path, args, looked_for, narrowest)
-    return replace(table, rows=list(table.rows))

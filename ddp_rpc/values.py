@@ -87,9 +87,7 @@ class Spelling:
         """
         shown = {next(iter(values)) for values, _ in map(readings, cells) if len(values) == 1}
         mark = shown.pop() if len(shown) == 1 else "." if delimiter == "," and not shown else None
-        return cls(
-            getattr(args, "decimal", None) or mark, tuple(getattr(args, "date_format", None) or ())
-        )
+        return cls(args.decimal or mark, tuple(args.date_format or ()))
 
     def number(self, cell: str) -> tuple[float | None, str]:
         values, unit = readings(cell)

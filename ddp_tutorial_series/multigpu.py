@@ -139,7 +139,7 @@ def build(data: Data, device: torch.device, args: Namespace) -> tuple[DDP, Optim
         find_unused_parameters=args.find_unused_parameters,
     )
     optimizer = task.build_optimizer(args, module)
-    check_optimizer(optimizer, module)
+    check_optimizer(optimizer)
     torch.manual_seed(args.seed + dist.get_rank())  # So that each rank has its own dropout.
     data.try_scoring(task, module, device, args)
     return model, optimizer

@@ -158,7 +158,7 @@ def build(data: Data, device: torch.device, args: Namespace) -> State:
         find_unused_parameters=args.find_unused_parameters,
     )
     optimizer = task.build_optimizer(args, module)
-    check_optimizer(optimizer, module)
+    check_optimizer(optimizer)
 
     # Run one backward pass and discard it. DDP regroups its buckets after the first pass, which
     # changes the rounding, so a resumed run would otherwise differ from an unbroken one.
@@ -220,7 +220,7 @@ def main(args: Namespace) -> None:
 
     writer = dist.get_rank() == 0
     out = RunDirectory(args, data.facts, writer=writer, resumes=True)
-    snapshots = Snapshots(out, data.fingerprints(args.workers, args.timeout))
+    snapshots = Snapshots(out, data.fingerprints(args))
     snapshots.require_one_job()
 
     state = build(data, device, args)

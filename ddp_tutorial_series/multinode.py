@@ -4,7 +4,7 @@ On each node, with its own --node-rank:
 
     torchrun --nnodes 2 --node-rank 0 --nproc-per-node 2 --master-addr HOST multinode.py
 
-SIGTERM, SIGINT or SIGUSR1 makes the workers save, and exit with status 75.
+SIGTERM, SIGINT, SIGUSR1 or SIGHUP makes the workers save, and exit with status 75.
 """
 
 from argparse import Namespace
@@ -195,7 +195,7 @@ def build(data: Data, out: RunDirectory, device: torch.device, args: Namespace) 
         find_unused_parameters=args.find_unused_parameters,
     )
     optimizer = task.build_optimizer(args, module)
-    check_optimizer(optimizer, module)
+    check_optimizer(optimizer)
 
     # Run one backward pass and discard it. DDP regroups its buckets after the first pass, which
     # changes the rounding, so a resumed run would otherwise differ from an unbroken one.
@@ -267,7 +267,7 @@ def main(args: Namespace) -> None:
 
     writer = elect_writer(args.out, args.timeout)
     out = RunDirectory(args, data.facts, writer=writer, resumes=True)
-    snapshots = Snapshots(out, data.fingerprints(args.workers, args.timeout))
+    snapshots = Snapshots(out, data.fingerprints(args))
     snapshots.require_one_job()
 
     state = build(data, out, device, args)

@@ -241,7 +241,7 @@ def build(data: Data, out: RunDirectory, device: torch.device, args: Namespace) 
     if args.compress:
         model.register_comm_hook(None, COMPRESSORS[args.compress])
     optimizer = task.build_optimizer(args, module)
-    check_optimizer(optimizer, module)
+    check_optimizer(optimizer)
     # Small gradients round to zero in fp16 unless the loss is scaled up. bf16 has fp32's range.
     scaler = GradScaler(device.type, enabled=args.precision == "fp16")
 
@@ -328,7 +328,7 @@ def main(args: Namespace) -> None:
 
     writer = elect_writer(args.out, args.timeout)
     out = RunDirectory(args, data.facts, writer=writer, resumes=True)
-    snapshots = Snapshots(out, data.fingerprints(args.workers, args.timeout))
+    snapshots = Snapshots(out, data.fingerprints(args))
     snapshots.require_one_job()
 
     state = build(data, out, device, args)

@@ -19,6 +19,7 @@ import sys
 import threading
 import time
 import warnings
+import zipfile
 from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
@@ -34,7 +35,9 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 # A resume refuses a change in any other flag.
 MAY_CHANGE = ("epochs", "out", "device", "timeout", "workers")
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+STOP_SIGNALS = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1]
+if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As by nohup.
+    STOP_SIGNALS.append(signal.SIGHUP)
 
 
 def make_data() -> tuple[TensorDataset, TensorDataset]:
@@ -210,7 +213,7 @@ def warm_up(model: DDP, train: Dataset, device: torch.device) -> None:
 
 @torch.no_grad()
 def evaluate(
-    module: nn.Module, test: Any, device: torch.device, batch_size: int, workers: int = 0
+    module: nn.Module, test: Any, device: torch.device, batch_size: int, workers: int
 ) -> list[float]:
     """The mean loss and the accuracy."""
     module.eval()
@@ -259,11 +262,32 @@ def save_atomically(value: dict[str, Any], path: Path) -> None:
         os.replace(temporary, path)
 
 
-def load_snapshot(path: Path, settings: dict[str, str]) -> dict[str, Any] | None:
+def summarise(train: Any) -> torch.Tensor:
+    """The length, and the means of 64 samples' inputs and labels. NaN for what does not repeat."""
+    samples = SeededDataset(train, seed=0, epoch=0)
+    indices = [len(train) * place // 64 for place in range(64)]
+    means = [[torch.as_tensor(part).double().mean() for part in samples[i]] for i in indices * 2]
+    first, second = torch.tensor(means).chunk(2)
+    repeatable = first.where((first == second).all(dim=0), torch.nan)
+    return F.pad(repeatable.flatten(), (0, 1), value=len(train))
+
+
+def is_whole(path: Path) -> bool:
+    """torch.load skips the archive's checksums, and would accept weights with flipped bits."""
+    with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return archive.testzip() is None
+    return False
+
+
+def load_snapshot(
+    path: Path, settings: dict[str, str], data: torch.Tensor
+) -> dict[str, Any] | None:
     """Rank 0 sends it to the others, so only it needs to see the file."""
     found: list[Any] = [None, False]
     if dist.get_rank() == 0:
         if path.exists():
+            if not is_whole(path):
+                fail(f"{path} is damaged. Restore it, or choose another --out.")
             found[0] = torch.load(path, map_location="cpu", weights_only=True)
         found[1] = path.with_name("checkpoint.pt").exists()
     dist.broadcast_object_list(found, src=0)
@@ -272,8 +296,13 @@ def load_snapshot(path: Path, settings: dict[str, str]) -> dict[str, Any] | None
         fail(
             f"{path.parent} has another run's checkpoint.pt. Move it away, or choose another --out."
         )
-    if snapshot is not None and snapshot.get("SETTINGS") != settings:
+    if snapshot is None:
+        return None
+    if snapshot.get("SETTINGS") != settings:
         fail(f"{path} has the settings {snapshot.get('SETTINGS')}. Use those, or another --out.")
+    # Another machine may round the samples otherwise.
+    if ((snapshot.get("DATA", data) - data).abs() > 1e-3).any():
+        fail(f"{path} is from other data. Put that back, or choose another --out.")
     return snapshot
 
 
@@ -312,7 +341,6 @@ def main(args: argparse.Namespace) -> None:
     if not world_size <= args.global_batch_size <= len(train):
         fail(f"--global_batch_size needs a number from {world_size} to {len(train)}.")
     steps_per_epoch = len(train) // args.global_batch_size
-    workers = getattr(args, "workers", 0)
 
     module = make_model(args.dropout).to(device)
     model = DDP(module, device_ids=None if device.type == "cpu" else [device.index])
@@ -324,7 +352,8 @@ def main(args: argparse.Namespace) -> None:
     path = args.out / "snapshot.pt"
     settings = {name: str(value) for name, value in vars(args).items() if name not in MAY_CHANGE}
     step = 0
-    snapshot = load_snapshot(path, settings)
+    data = summarise(train)
+    snapshot = load_snapshot(path, settings, data)
     if snapshot is not None:
         step = snapshot["STEP"]
         say(f"Resuming from {path}: step {step}.")
@@ -347,6 +376,7 @@ def main(args: argparse.Namespace) -> None:
             "TOTAL_STEPS": steps_per_epoch * args.epochs,
             "EPOCHS_RUN": step // steps_per_epoch,
             "SETTINGS": settings,
+            "DATA": data,
         }
         save_atomically(snapshot, path)
         dist.barrier()  # When one rank exits, torchrun kills the rest, so all wait for the save.
@@ -354,7 +384,7 @@ def main(args: argparse.Namespace) -> None:
     for epoch in range(step // steps_per_epoch + 1, args.epochs + 1):
         batches = remaining_batches(len(train), step, args)
         loader = DataLoader(
-            SeededDataset(train, args.seed, epoch), batch_sampler=batches, num_workers=workers
+            SeededDataset(train, args.seed, epoch), batch_sampler=batches, num_workers=args.workers
         )
         model.train()
         for inputs, labels in start_loading(loader):
@@ -383,7 +413,7 @@ def main(args: argparse.Namespace) -> None:
                 dist.destroy_process_group()
                 sys.exit(75)
         save()
-        test_loss, accuracy = evaluate(module, test, device, len(batches[0]), workers)
+        test_loss, accuracy = evaluate(module, test, device, len(batches[0]), args.workers)
         rate = optimizer.param_groups[0]["lr"]
         say(f"epoch {epoch} | test loss {test_loss:.4f} | accuracy {accuracy:.2%} | lr {rate:.3g}")
 

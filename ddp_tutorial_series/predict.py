@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 
 import task
-from support import old_names
 from support.reporting import NOT_FACTS, RUN_HELP, add_output_arguments, load_run, load_weights
 from support.runtime import Parser, UsageError, one_line_errors, single_device
 
@@ -20,7 +19,7 @@ def main(args: Namespace) -> None:
     run, weights = load_run(args.run_dir, needs="settings")
     facts = {name: value for name, value in run.items() if name not in NOT_FACTS}
     # The task sees the settings that it was trained with, and then this command's own.
-    settings = {"probabilities": False, "csv": False} | run["settings"] | vars(args)
+    settings = run["settings"] | vars(args)
     args = Namespace(**settings)
     args.predicting = True
     try:
@@ -32,8 +31,7 @@ def main(args: Namespace) -> None:
         ) from error
     load_weights(model, weights, args.run_dir)
     model.to(single_device(args.device)).eval()
-    inputs = vars(args).get("inputs") or args.images  # `images` was its name in the first release.
-    for line in task.predict(model, args, facts, [str(each) for each in inputs]):
+    for line in task.predict(model, args, facts, args.inputs):
         print(line)
 
 
@@ -49,8 +47,6 @@ def arguments() -> Parser:
         task.add_prediction_arguments(parser)
     return parser
 
-
-__getattr__ = old_names.of_predict  # Keeps the names of an earlier release importable.
 
 if __name__ == "__main__":
     main(arguments().parse())

@@ -93,7 +93,7 @@ def build(data: Data, device: torch.device, args: Namespace) -> tuple[nn.Module,
     check_model(module)
     module = module.to(device)
     optimizer = task.build_optimizer(args, module)
-    check_optimizer(optimizer, module)
+    check_optimizer(optimizer)
     data.try_scoring(task, module, device, args)
     return module, optimizer
 

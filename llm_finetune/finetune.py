@@ -3,7 +3,7 @@
     torchrun --standalone --nproc-per-node 2 finetune.py \\
         --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --lora_rank 16
 
-SIGTERM or SIGINT makes it save, and exit with status 75. The same command carries on.
+SIGTERM, SIGINT or SIGHUP makes it save, and exit with status 75. The same command carries on.
 """
 
 import dataclasses
@@ -440,7 +440,10 @@ def main(args: Namespace) -> None:
     out.write("run.json", json.dumps(run, indent=2, default=str))
     out.write_metrics(progress.rows)
     # A handler can run in the middle of an update, so it only records the signal.
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+    stop_signals = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As by nohup.
+        stop_signals.append(signal.SIGHUP)
+    for number in stop_signals:
         signal.signal(number, lambda received, _frame: signals.append(received))
     run_steps(model, optimizer, examples, progress, out, device, args)
     export_results(pretrained, optimizer, template, examples, progress, out)

@@ -107,7 +107,7 @@ def run_trainer(
     everyone: dist.ProcessGroup,
     args: Namespace,
 ) -> None:
-    snapshots = Snapshots(results, data.fingerprints(args.workers, args.timeout))
+    snapshots = Snapshots(results, data.fingerprints(args))
     snapshots.require_one_job()
     snapshot = snapshots.load_part(NO_PART, into={})
     resumed = snapshots.resume(snapshot, args.epochs) if snapshot else Progress()
@@ -137,7 +137,7 @@ def run_server(
     args: Namespace,
 ) -> None:
     server = SERVERS[args.mode](model, dist.get_world_size() - 1, len(data.train), args)
-    snapshots = Snapshots(results, data.fingerprints(args.workers, args.timeout))
+    snapshots = Snapshots(results, data.fingerprints(args))
     snapshots.require_one_job()
     weights = model.state_dict()
     snapshot = snapshots.load_part(WHOLE, into={"MODEL_STATE": weights}, like=weights)

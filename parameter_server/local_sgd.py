@@ -9,7 +9,6 @@ That sends a twentieth of what DDP does. With --outer_momentum, it is DiLoCo.
 from argparse import Namespace
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,7 +16,6 @@ import torch.nn.functional as F
 from torch import nn
 from torch.optim import Optimizer
 
-from support import old_names
 from support.data import load_batches, shuffled_batches
 from support.reporting import Progress, RunDirectory, StepLog
 from support.runtime import (
@@ -171,7 +169,7 @@ def main(args: Namespace) -> None:
 
     data = load_images(args)
     out = RunDirectory(args, data.facts, writer=dist.get_rank() == 0, resumes=True)
-    snapshots = Snapshots(out, data.fingerprints(args.workers, args.timeout))
+    snapshots = Snapshots(out, data.fingerprints(args))
     snapshots.require_one_job()
     torch.manual_seed(args.seed)
     model = build_model(args, data.shape, data.classes).to(device)
@@ -231,11 +229,6 @@ def arguments() -> Parser:
     parser.add_resuming()
     parser.may_change("epochs", "sync_every", "outer_lr", "outer_momentum")
     return parser
-
-
-def __getattr__(name: str) -> Any:
-    """Keeps the names of an earlier release importable. Leave this out of your own script."""
-    return old_names.of_local_sgd(globals(), name)
 
 
 if __name__ == "__main__":

@@ -134,7 +134,7 @@ def train(server: rpc.RRef, data: ImageData, epoch: int, args: Namespace) -> Non
 def run_trainer(
     data: ImageData, results: RunDirectory, everyone: dist.ProcessGroup, args: Namespace
 ) -> None:
-    snapshots = Snapshots(results, data.fingerprints(args.workers, args.timeout))
+    snapshots = Snapshots(results, data.fingerprints(args))
     snapshots.require_one_job()
     snapshot = snapshots.load_part(NO_PART, into={})
     resumed = snapshots.resume(snapshot, args.epochs) if snapshot else Progress()
@@ -158,7 +158,7 @@ def run_server(
     torch.manual_seed(args.seed)
     model = spread(build_model(args, data.shape, data.classes), devices)
     server = ParameterServer(model, dist.get_world_size() - 1, len(data.train), args)
-    snapshots = Snapshots(results, data.fingerprints(args.workers, args.timeout))
+    snapshots = Snapshots(results, data.fingerprints(args))
     snapshots.require_one_job()
     weights = model.state_dict()
     snapshot = snapshots.load_part(WHOLE, into={"MODEL_STATE": weights}, like=weights)

@@ -43,7 +43,6 @@ from support.runtime import (
     one_line_errors,
     positive,
     process,
-    require_memory,
     require_same,
     restart_safe_store,
     watchdog,
@@ -101,12 +100,6 @@ def run_trainer(group: dist.ProcessGroup, device: torch.device, args: Namespace)
 
 @one_line_errors
 def main(args: Namespace) -> None:
-    numbers = args.tables * (
-        (args.table_rows + args.hidden_size) * args.embedding_dim + args.batch_size * args.ids
-    )
-    require_memory(
-        8 * numbers, "each trainer", "Lower --table_rows, --batch_size or the other sizes."
-    )
     rank, world_size = launch(args, args.world_size)
     trainer_ranks = range(args.servers, world_size)
     timeout = timedelta(seconds=args.timeout)

@@ -200,7 +200,7 @@ def run_trainer(corpus: Corpus, results: RunDirectory, progress: Progress, args:
         progress.finish_epoch(**scores)
         results.log_epoch(progress)
         save()
-    weights, _ = collect_state(WORKERS, weights_only=True)
+    weights, _ = collect_state(WORKERS)
     results.save_checkpoint(weights)
 
 
@@ -238,7 +238,7 @@ def arguments() -> Parser:
         "--data", type=Path, default=SAMPLE_DATA / "sentences.txt", help="text to train on"
     )
     parser.add_argument("--test_data", type=Path, help="held-out text (default: a tenth of --data)")
-    parser.add_argument("--encoding", help="for text without a byte-order mark (default: UTF-8)")
+    parser.add_argument("--encoding", help="text encoding (default: UTF-8)")
     parser.add_argument(
         "--tokenize", choices=ways, default="auto", help="spaces leaves split text as it is"
     )

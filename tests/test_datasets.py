@@ -16,6 +16,7 @@ from ddp_tutorial_series.support.data.fingerprint import difference, fingerprint
 
 pytestmark = pytest.mark.quick
 CPU = torch.device("cpu")
+ARGS = Namespace(workers=0, timeout=300)
 VALUES = np.random.default_rng(0).normal(size=(500, 20))
 PIXELS = np.random.default_rng(0).integers(5, 250, (500, 20, 20), dtype=np.uint8)
 
@@ -33,13 +34,13 @@ class Items:
 
 def loaded(dataset, rows, workers=0, epoch=1):
     batches = Data(dataset, dataset).load(
-        dataset, rows, CPU, Namespace(seed=0, workers=workers), epoch
+        dataset, rows, CPU, Namespace(seed=0, workers=workers, timeout=300), epoch
     )
     return torch.cat([batch for batch, _ in batches])
 
 
 def changed(before, after):
-    return difference(fingerprint(Items(before), 0), fingerprint(Items(after), 0))
+    return difference(fingerprint(Items(before), ARGS), fingerprint(Items(after), ARGS))
 
 
 @pytest.mark.parametrize("draw", [lambda: torch.rand(()).item(), np.random.normal, random.random])
@@ -87,8 +88,9 @@ def test_weights_set_how_often_a_sample_is_drawn_and_repeats_are_augmented_anew(
 def test_with_workers_the_dataset_is_first_touched_in_a_worker():
     touched = []
     data = Data(*[Items(lambda index: touched.append(index) or index)] * 2)
-    data.first_batch(4, 1, CPU, Namespace(seed=0, workers=1))
-    assert data.fingerprints(workers=2)["train"]["parts"] and not touched
+    args = Namespace(seed=0, workers=2, timeout=300)
+    data.first_batch(4, 1, CPU, args)
+    assert fingerprint(data.train, args)["samples"] and not touched
 
 
 def unseeded():
@@ -145,4 +147,4 @@ def test_a_fingerprint_notices_other(name):
 
 
 def test_a_fingerprint_notices_another_length():
-    assert difference(fingerprint([1] * 5, 0), fingerprint([1] * 6, 0)) == "5 samples; now 6"
+    assert difference(fingerprint([1] * 5, ARGS), fingerprint([1] * 6, ARGS)) == "5 samples; now 6"

@@ -83,7 +83,7 @@ def test_a_kill_and_a_signal_give_the_same_bits(more, job, launch, tmp_path):
     launch.torchrun(3, FINETUNE, *words, "--out", "out", **fault("SIGKILL", IN_A_SAVE, 3)).fails()
     assert sorted(os.listdir(tmp_path / "out/snapshots")) == ["step-3", "step-4"]
     (tmp_path / "struck").unlink()
-    stopped = launch.torchrun(3, FINETUNE, *words, "--out", "out", **fault("SIGTERM", IN_A_STEP, 3))
+    stopped = launch.torchrun(3, FINETUNE, *words, "--out", "out", **fault("SIGHUP", IN_A_STEP, 3))
     assert "Stopped by a signal at step 7" in stopped.fails().stdout
 
     logs = run_many(launch, 3, {"out": words, "unbroken": words})

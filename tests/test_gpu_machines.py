@@ -16,7 +16,6 @@ from harness.jobs import (
     HYBRID,
     LAUNCHER,
     LESSON_1,
-    LESSON_2,
     LESSON_3,
     LESSON_4,
     LESSON_5,
@@ -115,7 +114,7 @@ def test_the_readmes_first_command_fits_the_machine(devices, launch, tmp_path):
     ids=str,
 )
 def test_many_processes_share_the_samples_batch(words, batch, launch, tmp_path):
-    (python := tmp_path / "python").write_text('#!/bin/sh\n[ "$1" = -c ] || echo "$@"')
+    (python := tmp_path / "python").write_text('#!/bin/sh\necho "$@"')
     python.chmod(0o755)
     job = launch.command(
         "bash", SERIES / "run_example.sh", *words, env={"PYTHON": python}
@@ -130,35 +129,6 @@ def test_nccls_watchdog_is_told_not_to_linger(given, small, launch):
         1, LESSON_3, 1, "--data", small, simulated={"devices": 1}, env=env
     ).succeeds()
     assert f'"dump_ms": "{given or 1000}"' in job.output
-
-
-@pytest.mark.parametrize(
-    ("message", "line"),
-    [
-        (
-            "Watchdog caught collective operation timeout: WorkNCCL(SeqNum=3)",
-            "timed out waiting for its peers",
-        ),
-        ("NCCL operation timed out", "timed out waiting for its peers"),
-        ("ncclRemoteError: A call failed possibly due to a network error", "lost a peer"),
-        ("NCCL communicator was aborted on rank 0.", "lost a peer"),
-    ],
-)
-def test_what_nccl_raises_gets_one_line(message, line, small, launch):
-    code = (
-        "import torch.distributed as dist\ndef fail(*_): raise "
-        f"dist.DistBackendError({message!r})\n"
-    )
-    launch.torchrun(
-        1, LESSON_3, "--data", small, patch={"code": code + "dist.all_reduce = fail"}
-    ).refuses(line)
-
-
-def test_an_abort_under_spawn_is_explained(small, launch):
-    fault = {"do": ["SIGABRT"], "rank": 1, "step": 3}
-    launch.python(LESSON_2, "--data", small, fault=fault).refuses(
-        "rank 1 was ended by SIGABRT", "NCCL"
-    )
 
 
 @pytest.mark.quick

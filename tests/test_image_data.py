@@ -17,7 +17,7 @@ from harness.results import metrics, weights
 
 
 def load(path):
-    return load_images(Namespace(data=str(path), image_size=None, seed=0))
+    return load_images(Namespace(data=str(path), image_size=None, seed=0, check_images=False))
 
 
 @pytest.mark.parametrize("inside", [".", "raw", "MNIST/raw"])
@@ -30,7 +30,7 @@ def test_idx_layouts(inside, separator, zipped, tmp_path):
     assert (data.test.labels.tolist(), data.shape) == (sample("t10k")[1][:7].tolist(), (1, 28, 28))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_class_names_however_they_were_saved(encoding, tmp_path):
     names = [f"é {number}" for number in range(10)]
     (write_idx(tmp_path, 50, 7) / "classes.txt").write_bytes(

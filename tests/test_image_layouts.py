@@ -16,7 +16,7 @@ from harness.jobs import LESSON_1, SERIES
 
 
 def load(path):
-    return load_images(Namespace(data=str(path), image_size=None, seed=0))
+    return load_images(Namespace(data=str(path), image_size=None, seed=0, check_images=False))
 
 
 def write(folder, count, suffix=".png", convert=lambda pixels: pixels, label=8):

@@ -144,9 +144,8 @@ def test_copied_alone_two_runs_share_a_host_and_stay_on_loopback(launch, small, 
     pause = {"do": ["pause"], "step": 3, "rank": "all", "times": 2}
     jobs = [launch.command(*words, "--out", f"out {i}", fault=pause) for i in range(2)]
     for job in jobs:
-        assert listening_addresses(job.wait_for(r"fault in process (\d+)", times=2)) == {
-            "127.0.0.1"
-        }
+        job.wait_for("fault in process", times=2)
+        assert listening_addresses(job.pids()) == {"127.0.0.1"}  # torchrun too.
     (tmp_path / "go").touch()
     for job in jobs:
         job.succeeds()
@@ -194,4 +193,4 @@ def test_lesson_2_fails_when_a_process_is_killed(launch, small):
     fault = {"do": ["SIGKILL"], "rank": 1, "step": 3}
     job = launch.python(LESSON_2, "--data", small, fault=fault)
     job.wait_for("fault")
-    job.refuses("rank 1", "SIGKILL", seconds=30)
+    job.refuses("process 1", "SIGKILL", seconds=30)

@@ -1,4 +1,4 @@
-"""Input past a limit is refused before it takes memory, and a lack of memory gets one line."""
+"""Input past a limit is refused before it takes memory, and a lack of memory loses nothing."""
 
 import gzip
 import struct
@@ -26,7 +26,6 @@ CAPPED = {"patch": {"code": CAP.format(1000)}}
         (LESSON_3, ["--image_size", 100_000], "from 1 to 8,192"),
         (LESSON_3, ["--timeout", "1e10"], "at most 1e9"),
         (LESSON_3, ["--workers", 10_000], "from 0 to 256"),
-        (HYBRID, ["--table_rows", 4_000_000_000], "Lower --table_rows"),
         (RNN, ["--hidden_size", 1_000_000], "from 1 to 65,536"),
         (RNN, ["--hidden_size", 60_000], "--hidden_size"),
     ],
@@ -61,15 +60,9 @@ def test_gzip_is_not_unzipped_without_a_bound(launch, tmp_path):
         )
 
 
-@pytest.mark.quick
-@pytest.mark.parametrize(
-    "shortage", ["torch.ones(1 << 40)", "raise torch.OutOfMemoryError('on the device')"]
-)
-def test_running_out_of_memory_names_the_flags(shortage, launch, tmp_path):
-    folder = own_task(tmp_path, f"def losses(model, batch):\n    {shortage}")
-    launch.torchrun(2, folder / LESSON_3.name, **CAPPED).refuses(
-        "out of memory", "Lower --batch_size"
-    )
+def test_help_names_the_flags_that_take_memory(launch):
+    said = launch.python(LESSON_3, "--help").succeeds().stdout
+    assert "If memory runs out, lower --batch_size or --workers or --image_size." in said
 
 
 def test_a_snapshot_that_does_not_fit_is_not_called_damaged(launch, tmp_path):
@@ -88,7 +81,6 @@ zipfile.ZipFile.testzip = capped
     words = [own_task(tmp_path, ballast) / LESSON_3.name, "--batch_size", 600, "--out", "out"]
     launch.torchrun(1, *words, 1).succeeds()
     before = contents(tmp_path / "out")
-    job = launch.torchrun(1, *words, 2, patch={"code": cap}).refuses(
-        "not enough memory", "Keep the file"
-    )
+    job = launch.torchrun(1, *words, 2, patch={"code": cap}).fails()
+    assert "allocate memory" in job.output
     assert "damaged" not in job.output and contents(tmp_path / "out") == before

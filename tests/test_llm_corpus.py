@@ -45,7 +45,7 @@ def test_tokens_do_not_depend_on_files_and_parts(kind, tmp_path):
     if kind == "examples":
         lines = [json.dumps({"prompt": t[:9], "completion": t[9:]}) + "\n" for t in TEXTS]
     (tmp_path / "all.jsonl").write_text("".join(lines))
-    (tmp_path / "1.jsonl").write_text("".join(lines[:9000]), "utf-16", newline="\r\n")
+    (tmp_path / "1.jsonl").write_text("".join(lines[:9000]), "utf-8-sig", newline="\r\n")
     (tmp_path / "2.jsonl.gz").write_bytes(gzip.compress("".join(lines[9000:]).encode(), 1))
     whole = stored([tmp_path / "all.jsonl"], tmp_path / "cache")
     split = stored([tmp_path / "1.jsonl", tmp_path / "2.jsonl.gz"], tmp_path / "cache")

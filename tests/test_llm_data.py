@@ -41,7 +41,7 @@ def test_a_pass_over_text_predicts_each_token_once(tmp_path, monkeypatch):
         ]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize(("name", "pack"), [("a.txt", bytes), ("a.jsonl.gz", gzip.compress)])
 def test_json_lines_however_they_were_saved(encoding, name, pack, tmp_path):
     content = '\r\n{"text": "é\\nb", "id": 1}\r\n\r\n{"text": "c\u2028"}'

@@ -1,6 +1,8 @@
 """An edit to the model or the loss takes effect in every layout, or is refused by name."""
 
+import hashlib
 import json
+import math
 import shutil
 
 import pytest
@@ -12,7 +14,6 @@ from harness.jobs import ALONE, FSDP, LLM, PIPELINE, TENSOR
 from harness.llamas import DROPOUT, after, assert_same_model, edited_series, exported
 from harness.results import metrics
 from llm_tutorial_series.support.language.probes import is_cross_entropy
-from llm_tutorial_series.support.language.released_model import random_weight
 
 SGD = ["--optimizer", "sgd", "--lr", 0.5]
 STILL = ["--steps", 1, "--lr", 1e-30, "--weight_decay", 0]  # The export has the first weights.
@@ -51,10 +52,20 @@ def run(launch, folder, layout, *words):
     return launch.torchrun(ranks, folder / script.name, *words, *flags)
 
 
+def released_first_weight(name, size, layers, seed):
+    if len(size) == 1:
+        return torch.ones(size)
+    number = int.from_bytes(hashlib.sha256(f"{seed} {name}".encode()).digest()[:7], "big")
+    adds_to_residual = name.endswith(("o_proj.weight", "down_proj.weight"))
+    spread = 0.02 / math.sqrt(2 * layers if adds_to_residual else 1)
+    return torch.empty(size).normal_(0, spread, generator=torch.Generator().manual_seed(number))
+
+
 def test_first_weights_have_the_bits_that_they_were_released_with(small_text, launch, tmp_path):
     launch.python(ALONE, "--data", small_text, *STILL, "--seed", 7, "--out", "out").succeeds()
     for name, weight in exported(tmp_path / "out").items():
-        assert weight.equal(random_weight(name.removeprefix("model."), weight.shape, 4, 7)), name
+        expected = released_first_weight(name.removeprefix("model."), weight.shape, 4, 7)
+        assert weight.equal(expected), name
 
 
 def test_tensors_start_as_their_constructors_say(small_text, launch, tmp_path):

@@ -163,10 +163,7 @@ def test_a_dead_or_frozen_rank_on_another_node(script, rank, blow, words, launch
         [1, 1], script, *words, "--timeout", 10, fault={"do": [blow], "rank": rank, "step": 1}
     )
     jobs[rank].wait_for("fault in")
-    jobs[1 - rank].refuses(
-        *(["lost a peer"], ["timed out"])[blow == "SIGSTOP"],
-        seconds=30 if blow == "SIGKILL" else 55,
-    )
+    jobs[1 - rank].loses_a_peer(frozen=blow == "SIGSTOP", seconds=30 if blow == "SIGKILL" else 55)
 
 
 @pytest.mark.exhaustive

@@ -17,7 +17,7 @@ def test_a_killed_node(small, launch):
     first, second = launch.nodes([1, 1], LESSON_4, "--data", small, fault=PAUSE)
     second.wait_for("fault")
     second.kill()
-    first.refuses("rank 0 lost a peer while waiting at", "backward", seconds=30)
+    assert "backward" in first.loses_a_peer(seconds=30).output
 
 
 @pytest.mark.quick
@@ -27,7 +27,7 @@ def test_a_frozen_worker(small, launch):
         2, LESSON_4, "--data", small, "--timeout", TIMEOUT, fault=fault, cold=True
     )
     job.wait_for("fault")
-    job.refuses("rank 0 timed out waiting for its peers at", "backward", seconds=TIMEOUT + 45)
+    assert "backward" in job.loses_a_peer(frozen=True, seconds=TIMEOUT + 45).output
 
 
 def test_a_cut_link(small, hosts, launch):
@@ -35,9 +35,9 @@ def test_a_cut_link(small, hosts, launch):
     jobs[0].wait_for(r"epoch 1 \| train")
     hosts[1].unplug()
     for job in jobs:
-        job.wait_for("error: ", seconds=TIMEOUT + 15)
+        job.wait_for("Timed out", seconds=TIMEOUT + 15)
     for job in jobs:
-        job.refuses("timed out waiting for its peers at", seconds=30)
+        job.loses_a_peer(frozen=True, seconds=30)
 
 
 def test_a_worker_that_never_arrives(launch, tmp_path):
@@ -61,7 +61,7 @@ def test_a_launcher_that_never_arrives(launch):
 
 @pytest.mark.quick
 @pytest.mark.parametrize(
-    ("name", "cause"), [("SIGSTOP", "gave no batch"), ("SIGKILL", "loader worker of rank 0")]
+    ("name", "cause"), [("SIGSTOP", "gave no batch"), ("SIGKILL", "DataLoader worker")]
 )
 def test_a_frozen_or_killed_loader_worker(name, cause, launch, tmp_path):
     fault = f"""
@@ -81,7 +81,7 @@ Points.__getitem__ = fetch
         "--out",
         "out",
     ]
-    launch.torchrun(1, *words).refuses(cause, "--workers", seconds=TIMEOUT + 45)
+    assert cause in launch.torchrun(1, *words).fails(TIMEOUT + 45).output
 
 
 @pytest.mark.parametrize("launcher", ["python", "spawn", "torchrun"])

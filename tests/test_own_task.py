@@ -198,7 +198,8 @@ Points.__init__ = build
         "rank 1 has other data"
     )
     assert contents(tmp_path / "out") == before
-    assert "held-out data has changed" in run([AUGMENTED, relabelled(101)], 2).succeeds().stdout
+    said = run([AUGMENTED, relabelled(101)], 2).succeeds().stdout
+    assert "held-out data has changed" in said and "by its length and 64 samples" in said
 
 
 def test_any_score_is_recorded_and_one_that_is_not_a_number_stops_nothing(run, launch, tmp_path):
@@ -216,12 +217,9 @@ def scores(totals, count):
     assert "test_rmse" in (tmp_path / "p.svg").read_text()
 
 
-@pytest.mark.parametrize("error", ["RuntimeError", "BrokenPipeError"])
-def test_ones_own_error_is_not_taken_for_a_lost_peer(error, run):
-    job = run([f"def load_data(args): raise {error}('Connection refused by my database')"]).fails()
-    assert (
-        f"{error}: Connection refused by my database" in job.output and "in load_data" in job.output
-    )
+def test_ones_own_broken_pipe_keeps_its_traceback(run):
+    job = run(["def load_data(args): raise BrokenPipeError('my database')"]).fails()
+    assert "BrokenPipeError: my database" in job.output and "in load_data" in job.output
     assert not job.errors
 
 
@@ -239,14 +237,11 @@ def build_optimizer(args, model, build=build_optimizer):
 PLATEAU = """
 def build_optimizer(args, model, build=build_optimizer):
     global scheduler
-    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(build(args, model))
+    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(build(args, model), patience=0)
     return scheduler.optimizer
-"""
-ON_THE_SIDE = """
-def build_optimizer(args, model, build=build_optimizer):
-    global second
-    second = build(args, model[2])
-    return build(args, model[0])
+def losses(model, batch, each=losses):
+    scheduler.step(1.0)
+    return each(model, batch)
 """
 MISTAKES = {
     "a stream": (STREAM, "IterableDataset", "__len__ and __getitem__", "recipes/stream.py"),
@@ -288,7 +283,6 @@ MISTAKES = {
         "build_optimizer = lambda *a, one=build_optimizer: (one(*a), one(*a))",
         "recipes/gan.py",
     ),
-    "an optimizer on the side": (ON_THE_SIDE, "second optimizer", "recipes/gan.py"),
     "a plateau scheduler": (PLATEAU, "recipes/plateau.py"),
     "a score called step": (
         "scores = lambda *a: {'test_loss': 1, 'step': 2}",
@@ -303,8 +297,6 @@ MISTAKES = {
         "the facts",
     ),
     "a scheduler": (SCHEDULER, "would be overwritten", "schedule()"),
-    "unused parameters": (UNUSED, "--find_unused_parameters"),
-    "reentrant checkpointing": (CHECKPOINTED + "REENTRANT = True", "use_reentrant=False"),
 }
 
 

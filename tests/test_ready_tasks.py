@@ -128,19 +128,13 @@ def test_finetune_starts_from_a_file_keeps_its_stem_and_has_two_rates(file, laun
     assert list(json.loads(job.stdout)["probabilities"]) == ["bag", "sneaker é", "trouser"]
 
 
-def test_sync_batchnorm_needs_an_accelerator(launch, tmp_path):
-    folder, words = ready_task("finetune", tmp_path)
-    words = [folder / LESSON_3.name, 1, *words, "--sync_batchnorm", "--workers", 0]
-    launch.torchrun(2, *words).refuses("SyncBatchNorm needs an accelerator")
-
-
 def test_text_learns_and_its_macro_f1_is_that_of_its_predictions(launch, tmp_path):
     folder, _ = ready_task("text", tmp_path)
     rows = (SERIES / "tasks/sample_text/topics.csv").read_text().splitlines()
     held_out = [row.rsplit(",", 1) for row in rows[-300:] if '"' not in row]
     (tmp_path / "train.csv").write_text("\n".join(rows[:2500]))
     (tmp_path / "test.csv").write_text(
-        "Label;Text\r\n" + "".join(f'{b};"{a}"\r\n' for a, b in held_out), "utf-16"
+        "Label;Text\r\n" + "".join(f'{b};"{a}"\r\n' for a, b in held_out), "utf-8-sig"
     )
     words = [3, "--data", "train.csv", "--test_data", "test.csv", "--out", "out"]
     launch.torchrun(2, folder / LESSON_3.name, *words).succeeds()

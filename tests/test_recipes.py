@@ -1,14 +1,17 @@
 """Each recipe equals one process, survives a kill, and passes the checker until it is broken."""
 
-import shutil
+import os
+import re
+import signal
 
 import pytest
 import torch
 from PIL import Image
 
 from harness.checker import check, with_status
-from harness.jobs import CONTRASTIVE, GAN, PLATEAU, RECIPES, SERIES, STREAM
+from harness.jobs import CONTRASTIVE, GAN, PLATEAU, RECIPES, STREAM
 from harness.results import assert_close, contents, metrics, snapshot, weights
+from harness.tasks import copy_of
 
 each_recipe = pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
 # What each README section says to break, and the check that then finds it.
@@ -58,6 +61,41 @@ def test_kills_give_the_same_bits(recipe, launch, tmp_path):
     assert metrics(tmp_path / "out") == metrics(tmp_path / "unbroken")
 
 
+# The file `hold` keeps every rank in its evaluation.
+HELD = """
+import datetime, os, torch
+def eval(module):
+    if os.path.exists("hold"):
+        os.write(1, f"held {os.getpid()}\\n".encode())
+        torch.distributed.HashStore().wait(["never"], datetime.timedelta(seconds=170))
+    return module.train(False)
+torch.nn.Module.eval = eval
+"""
+
+
+@each_recipe
+@pytest.mark.ci_cases("stream", "plateau")
+def test_a_signal_loses_no_step(recipe, launch, tmp_path):
+    words = [2, recipe, "--steps", 30, "--eval_every", 10, "--workers", 1, "--out"]
+    launch.torchrun(*words, "unbroken").succeeds()
+    job = launch.torchrun(*words, "out", fault={"do": ["pause"], "step": 5})
+    job.wait_for("fault")
+    launch.torchrun(*words, "out").refuses("another job is writing")
+    job.signal_workers("SIGHUP")  # Loader workers too.
+    (tmp_path / "go").touch()
+    assert re.search(r"exitcode *: 75", job.fails().output)
+    assert 0 < snapshot(tmp_path / "out")["STEP"] == int(job.wait_for(r"saved at step (\d)\.")[0])
+
+    if recipe != GAN:  # Its average is never in training mode.
+        (tmp_path / "hold").touch()
+        job = launch.torchrun(*words, "out", patch={"code": HELD})
+        os.kill(int(job.wait_for(r"held (\d+)", times=2)[0]), signal.SIGTERM)
+        assert "saved at step 10." in job.fails(20).stdout
+    launch.torchrun(*words, "out").succeeds()
+    assert_close(tmp_path / "out", tmp_path / "unbroken", 0)
+    assert metrics(tmp_path / "out") == metrics(tmp_path / "unbroken")
+
+
 @pytest.mark.exhaustive
 def test_torchrun_restarts_a_recipe(launch, tmp_path):
     words = [2, PLATEAU, "--steps", 30, "--eval_every", 10, "--out", "out"]
@@ -77,8 +115,7 @@ def test_the_checker_finds_nothing(recipe, launch):
 @each_recipe
 @pytest.mark.exhaustive
 def test_the_checker_finds_what_the_readme_breaks(recipe, launch, tmp_path):
-    shutil.copytree(SERIES / "sample_data", tmp_path / "sample_data")
-    script = shutil.copytree(recipe.parent, tmp_path / "recipes") / recipe.name
+    script = copy_of(recipe, tmp_path)
     right, finding = BREAKS[recipe]
     assert recipe.read_text().count(right) == 1
     script.write_text(recipe.read_text().replace(right, BROKEN[recipe]))
@@ -118,8 +155,7 @@ def test_the_gan_exports_and_draws_the_average(launch, tmp_path):
 
 @pytest.mark.exhaustive
 def test_a_score_from_numpy_resumes(launch, tmp_path):
-    shutil.copytree(SERIES / "sample_data", tmp_path / "sample_data")
-    script = shutil.copytree(GAN.parent, tmp_path / "recipes") / GAN.name
+    script = copy_of(GAN, tmp_path)
     script.write_text(GAN.read_text().replace("+ spread).item()", "+ spread).numpy()[()]"))
     for steps in (1, 2):
         launch.torchrun(1, script, "--steps", steps, "--out", "out").succeeds()
@@ -133,12 +169,12 @@ def test_mistakes_get_one_line_and_leave_results_alone(launch, tmp_path):
     launch.torchrun(*words, 4, "--lr", 0.5).refuses("--lr was 0.005, not 0.5")
     launch.torchrun(2, GAN, "--out", "out").refuses("plateau.py, not gan.py")
     launch.torchrun(*words, 0).refuses("--steps", "above 0")
-    launch.torchrun(*words, 4, "--device", "cuda").refuses("0 cuda devices")
+    launch.torchrun(*words, 4, "--device", "cuda").refuses("--device cuda")
     launch.python(PLATEAU).refuses("torchrun")
     assert contents(tmp_path / "out") == before
 
     (tmp_path / "out/snapshot.pt").write_bytes(before["snapshot.pt"][:999])
-    launch.torchrun(*words, 4).refuses("snapshot.pt cannot be read")
+    launch.torchrun(*words, 4).refuses("snapshot.pt is damaged")
     (tmp_path / "out/snapshot.pt").unlink()
     launch.torchrun(*words, 4).refuses("another run's checkpoint.pt")
     launch.torchrun(2, PLATEAU, "--global_batch_size", 1).refuses("from 2 to 5000")

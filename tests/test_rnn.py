@@ -134,8 +134,6 @@ def test_windows_make_every_token_a_target_once(streams):
     "saved",
     [
         TEXT.encode("utf-8-sig"),
-        TEXT.encode("utf-16"),
-        b"\xfe\xff" + TEXT.encode("utf-16-be"),
         TEXT.replace("\n", "\r\n").encode(),
         TEXT.replace("\n", "\r").encode(),
         TEXT.replace("\n", " \n\n\t\n").encode(),
@@ -144,8 +142,6 @@ def test_windows_make_every_token_a_target_once(streams):
     ],
     ids=[
         "BOM",
-        "UTF-16",
-        "UTF-16 BE",
         "CRLF",
         "CR",
         "blank lines",
@@ -207,6 +203,10 @@ def test_text_that_cannot_be_used(saved, cause, launch, tmp_path):
 def test_the_encoding_flag(tmp_path):
     (tmp_path / "text").write_bytes(b"un caf\xe9\n" * 100)
     assert "café" in corpus_of(tmp_path / "text", encoding="cp1252").vocabulary
+    (tmp_path / "wide").write_text("un café\n" * 100, "utf-16")
+    assert "café" in corpus_of(tmp_path / "wide", encoding="utf-16").vocabulary
+    with pytest.raises(UsageError, match="not valid UTF-8.*--encoding"):
+        corpus_of(tmp_path / "wide")
     with pytest.raises(UsageError, match=re.escape("--encoding klingon is unknown")):
         corpus_of(tmp_path / "text", encoding="klingon")
 

@@ -91,7 +91,7 @@ def test_survivors_fail_with_no_launcher_to_end_them(script, role, action, words
 def test_plain_python_fails_and_leaves_nothing(script, action, words, launch):
     job = launch.python(script, *words, "--timeout", TIMEOUT, **at_a_call(1, action))
     job.wait_for("fault")
-    job.refuses("rank 1" if action == "SIGKILL" else "--timeout", seconds=30)
+    job.refuses("rank 1" if action == "SIGKILL" else "Timed out", seconds=30)
 
 
 @scripts(RNN)
@@ -111,11 +111,8 @@ torch.distributed.autograd.backward = lambda *_, **__: [time.sleep(0.05) for _ i
 torch.autograd.grad = torch.distributed.autograd.backward
 """
     job = launch.torchrun(2, script, *words, "--timeout", TIMEOUT, patch={"code": code})
-    job.refuses(
-        "no progress",
-        "autograd.grad(" if script == BATCH_UPDATE else "backward",
-        seconds=TIMEOUT + 45,
-    )
+    job.wait_for("no progress", seconds=TIMEOUT + 45)
+    assert ("autograd.grad(" if script == BATCH_UPDATE else "backward") in job.fails(30).output
 
 
 def cpu_seconds(pids):

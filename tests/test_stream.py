@@ -9,6 +9,7 @@ from collections import Counter
 import pytest
 from PIL import Image
 
+from harness.images import sample
 from harness.jobs import STREAM
 from harness.results import metrics
 
@@ -28,12 +29,13 @@ sys.addaudithook(lambda e, a: e == "open" and "train/" in str(a[0]) and log("ope
 """
 
 
-def tar_of(numbers, mode="w"):
+def tar_of(numbers, mode="w", about=()):
     picture, archive = io.BytesIO(), io.BytesIO()
     Image.new("RGB", (9, 5)).save(picture, "jpeg")
     with tarfile.open(fileobj=archive, mode=mode) as tar:
         for number in numbers:
             files = {f"a.b/{number}.JPG": picture.getvalue(), f"a.b/._{number}.JPG": b"macOS"}
+            files |= {name: b"no sample" for name in about if number % 9 == 0}
             for name, content in (files | {f"a.b/{number}.cls": b"%d\n" % number}).items():
                 member = tarfile.TarInfo(name)
                 member.size = len(content)
@@ -52,7 +54,9 @@ def words(tmp_path):
     formats = {
         "tar": tar_of,
         "jsonl": lambda numbers: "\ufeff".encode() + lines_of(numbers),
-        "tar.gz": lambda numbers: tar_of(numbers, "w:gz"),
+        "tar.gz": lambda numbers: tar_of(
+            numbers, "w:gz", ["README", "README.md", "__meta__/a.txt"]
+        ),
         "jsonl.gz": lambda numbers: gzip.compress(lines_of(numbers)),
     }
     for shard in range(len(SIZES)):
@@ -83,8 +87,8 @@ def test_the_same_batches_at_any_size_and_after_a_resume(words, launch, tmp_path
     epochs = [sum(batches[:20], []), sum(batches[20:], [])]
     assert [len(set(epoch)) for epoch in epochs] == [240, 240] and set(epochs[0]) != set(epochs[1])
     assert sum(b == a + 1 for a, b in zip(epochs[0], epochs[0][1:], strict=False)) < 60
-    # Once to count, and once an epoch. A shard in which a lane starts is opened once more.
-    assert len(opened) <= len(SIZES) + 2 * (len(SIZES) + 3)
+    # For its checksum, to count, and once an epoch. Once more if a lane starts in it.
+    assert len(opened) <= 2 * len(SIZES) + 2 * (len(SIZES) + 3)
     assert metrics(tmp_path / "one")[-1]["test_count"] == 7
 
     first, _ = watched(launch, 4, *words, "--steps", 19, "--out", "out")
@@ -95,8 +99,25 @@ def test_the_same_batches_at_any_size_and_after_a_resume(words, launch, tmp_path
     assert set(sum(opened, [])) <= {SHARD_OF[number] for number in sum(batches[18:20], [])}
     assert all(max(Counter(of_rank).values()) <= 2 for of_rank in opened)
 
-    (tmp_path / "train/1.jsonl").write_bytes(lines_of(range(4)))
+    shard = tmp_path / "train/1.jsonl"
+    shard.write_bytes(shard.read_bytes().replace(b'"label": 70', b'"label": 17'))  # As long.
+    launch.torchrun(2, STREAM, *words, "--steps", 50, "--out", "out").refuses("other data")
+    shard.write_bytes(lines_of(range(4)))
     launch.torchrun(2, STREAM, *words, "--steps", 50, "--out", "out").refuses("the data was")
+
+
+def test_a_picture_of_16_bits_looks_like_its_8_bit_twin(launch, tmp_path):
+    pixels = sample("train")[0][0]
+    Image.fromarray(pixels).save(tmp_path / "8.png")
+    Image.fromarray(pixels.astype("uint16") * 257).save(tmp_path / "16.png")
+    (tmp_path / "compare.py").write_text(f"""
+import pathlib, sys
+sys.path.insert(0, {str(STREAM.parent)!r})
+from stream import decode
+plain, deep = (decode(dict(cls=b"0", png=open(f"{{n}}.png", "rb").read()), 1)[0] for n in (8, 16))
+print(plain.equal(deep), len(plain.unique()) > 50)
+""")
+    assert launch.python("compare.py").succeeds().stdout == "True True\n"
 
 
 GOOD = tar_of(range(30))
@@ -118,7 +139,7 @@ def test_a_damaged_shard_is_named_before_training(damage, words, launch, tmp_pat
     name, content, phrase = DAMAGED[damage]
     (tmp_path / "train" / name).write_bytes(content)
     launch.torchrun(2, STREAM, *words).refuses(f"train/{name}", phrase)
-    assert not (tmp_path / "runs/stream").exists()
+    assert not (tmp_path / "runs/stream/snapshot.pt").exists()
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -32,7 +32,7 @@ def support_imports(path):
 def test_a_package_says_what_it_is_for_and_imports_only_lower_layers(package):
     directory = home(package) / package
     assert ast.get_docstring(ast.parse((directory / "__init__.py").read_text()))
-    allowed = {*PACKAGES[: PACKAGES.index(package) + 1], "old_names"}
+    allowed = {*PACKAGES[: PACKAGES.index(package) + 1]}
     for path in directory.glob("*.py"):
         used = {f"{module}.{name}".split(".")[1] for module, name in support_imports(path)}
         assert used <= allowed, path
@@ -43,9 +43,9 @@ def test_scripts_import_only_exports(folder):
     assert len(list((ROOT / folder / "support").iterdir())) <= 10
     for path in scripts(ROOT / folder):
         for module, name in support_imports(path):
-            if (module, name) != ("support", "old_names"):
-                package = module.removeprefix("support.")
-                assert package in PACKAGES and name in exports(package), f"{path}: {module}.{name}"
+            package = module.removeprefix("support.")
+            is_export = package in PACKAGES and name in exports(package)
+            assert is_export or (module == "support" and name in PACKAGES), f"{path}: {name}"
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,10 @@ import sys
 
 import pytest
 
-from features import cell_features, column_kind
+from bags import cell_features
 from harness.jobs import HYBRID
 from harness.tables import load, read
+from kinds import column_kind
 from support.runtime import UsageError
 
 PIECES = [
@@ -63,9 +64,12 @@ def test_any_dialect_reads_back(seed, tmp_path):
         )
         if chance.random() < 0.1:
             writer.writerow(chance.choice([[], [""] * len(names)]))
-    saved = text.getvalue().encode(chance.choice(["utf-8", "utf-8-sig", "utf-16", "cp1252"]))
+    encoding = chance.choice([None, None, "utf-16", "cp1252"])
+    saved = text.getvalue().encode(encoding or chance.choice(["utf-8", "utf-8-sig"]))
 
-    table = read(tmp_path, gzip.compress(saved) if chance.random() < 0.2 else saved)
+    table = read(
+        tmp_path, gzip.compress(saved) if chance.random() < 0.2 else saved, encoding=encoding
+    )
     assert table.names == names
     assert [table.column(name) for name in names] == [
         list(column) for column in zip(*rows, strict=True)
@@ -81,7 +85,7 @@ def test_stray_quotes_in_a_tsv_merge_no_rows(tmp_path):
     ambiguous = 'text\tlabel\n"opens\ta\ncloses"\tb\n'
     with pytest.raises(UsageError, match="line 2.*--quotes none"):
         read(tmp_path, ambiguous)
-    assert read(tmp_path, ambiguous, quotes="none").labels("label") == ["a", "b"]
+    assert read(tmp_path, ambiguous, quotes="none").column("label") == ["a", "b"]
 
 
 def test_long_cells_hints_and_an_unnamed_index(tmp_path):
@@ -134,7 +138,7 @@ def test_features_are_tied_to_their_column_and_the_same_in_every_process():
     assert not set(ours) & set(cell_features("body", "text", "Naïve words"))
     assert (column_kind(["red", "blue"]), column_kind(["你好世界你好世界"])) == ("category", "text")
     code = (
-        "from features import cell_features; print(cell_features('title', 'text', 'Naïve "
+        "from bags import cell_features; print(cell_features('title', 'text', 'Naïve "
         "words').tolist())"
     )
     other = subprocess.run(

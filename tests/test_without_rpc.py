@@ -142,14 +142,14 @@ def test_a_kill_costs_no_bits(script, words, launch, tmp_path):
 
 
 @both
-@pytest.mark.parametrize(("blow", "cause"), [("SIGKILL", "lost a peer"), ("SIGSTOP", "timed out")])
-@pytest.mark.ci_cases("SIGKILL-lost a peer-local_sgd", "SIGSTOP-timed out-all_to_all")
-def test_a_dead_or_frozen_node(script, blow, cause, words, launch):
+@pytest.mark.parametrize("blow", ["SIGKILL", "SIGSTOP"])
+@pytest.mark.ci_cases("SIGKILL-local_sgd", "SIGSTOP-all_to_all")
+def test_a_dead_or_frozen_node(script, blow, words, launch):
     jobs = launch.nodes(
         [1, 1], script, *words[script], "--timeout", 10, fault={"do": [blow], "rank": 1, "step": 2}
     )
     jobs[1].wait_for("fault in")
-    jobs[0].refuses(cause, seconds=30 if blow == "SIGKILL" else 55)
+    jobs[0].loses_a_peer(frozen=blow == "SIGSTOP", seconds=30 if blow == "SIGKILL" else 55)
 
 
 @pytest.mark.exhaustive

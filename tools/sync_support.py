@@ -18,7 +18,7 @@ FOLDERS = [
 WITH_SUPPORT = [folder for folder in FOLDERS if (ROOT / folder / "support").is_dir()]
 # In layers: each imports only those before it.
 PACKAGES = ["runtime", "reporting", "data", "saving", "rpc", "vision", "language"]
-IN_EVERY_FOLDER = ["__init__.py", "old_names.py", "launch.sh"]
+IN_EVERY_FOLDER = ["__init__.py", "launch.sh"]
 SAMPLES = {
     "rnn_rpc/sample_data": "llm_tutorial_series/sample_data",
     "ddp_tutorial_series/sample_data": "parameter_server/sample_data",
@@ -33,7 +33,8 @@ def home(entry: str) -> Path:
 
 
 def scripts(folder: Path) -> list[Path]:
-    return [*folder.glob("*.py"), *folder.glob("sparse_rpc/*.py"), *folder.glob("tasks/*.py")]
+    places = (".", "sparse_rpc", "tasks", "recipes")
+    return [path for place in places for path in (folder / place).glob("*.py")]
 
 
 def imported_packages(paths: Iterable[Path]) -> set[str]:

@@ -58,5 +58,6 @@ if __name__ == "__main__":
         optimizer.step()
         if step % args.eval_every == 0 and dist.get_rank() == 0:
             with open(args.out / "metrics.jsonl", "a") as file:
-                print(json.dumps(basics.report(step, train_loss=loss.item())), file=file)
-    basics.leave()
+                print(json.dumps({"step": step, "train_loss": loss.item()}), file=file)
+    dist.barrier()
+    dist.destroy_process_group()

@@ -12,7 +12,3 @@ Each package imports only those above it in this list. A folder has the ones tha
 
 Import from a package, as in `from support.runtime import Parser`. Its modules are internal.
 """
-
-from . import old_names
-
-old_names.install()

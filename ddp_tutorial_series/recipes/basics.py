@@ -1,123 +1,64 @@
-"""What the recipes share: their set-up, batches that follow from the step, and atomic saves."""
+"""What the recipes share: their set-up, batches that follow from the step, and their snapshots."""
 
-import argparse
 import contextlib
-import io
 import json
-import math
-import os
-import pickle
 import random
 import sys
-import threading
-import time
+from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset, default_collate
+
+sys.path.insert(1, str(Path(__file__).resolve().parents[1]))  # For support/, in every recipe.
+
+from support import runtime
+from support.data import Data, difference
+from support.reporting import require_finite
+from support.runtime import UsageError, count, process, say
+from support.saving import throwaway_step
 
 # A resume refuses a change in any other flag. It compares the data itself, and not its path.
 MAY_CHANGE = ("steps", "patience", "workers", "out", "device", "timeout", "data", "test_data")
 RESULTS = ("checkpoint.pt", "metrics.jsonl", "best.pt", "samples.png")
+MOVE_IT = "Move it away, or choose another --out."
 
 
-def say(line: str) -> None:
-    if dist.get_rank() == 0:
-        with contextlib.suppress(OSError):  # The job outlives whatever reads its output.
-            os.write(1, f"{line}\n".encode())
+def arguments(description: str | None, steps: int, rates: dict[str, float]) -> runtime.Parser:
+    """The flags of every recipe. `rates` has each optimizer's default learning rate."""
+    parser = runtime.Parser(description)
+    add = parser.add_argument
+    out = Path("runs", Path(sys.argv[0]).stem)
+    add("--steps", type=count, default=steps, help="steps to train in all")
+    add("--global_batch_size", type=count, default=96, help="samples a step, of all ranks")
+    add("--eval_every", type=count, default=50, help="steps between evaluations and saves")
+    add("--seed", type=int, default=0, help="fixes the weights, the order and the noise")
+    add("--out", action="store", type=Path, default=out, help="directory for the results")
+    parser.add_optimizer(rates)
+    parser.add_workers()
+    parser.add_device()
+    parser.add_timeout()
+    return parser
 
 
-def fail(message: str) -> NoReturn:
-    if os.environ.get("LOCAL_RANK", "0") != "0":
-        time.sleep(10)  # If the node's first process finds it too, torchrun ends this one first.
-    sys.exit(f"error: {message}")
-
-
-class Parser(argparse.ArgumentParser):
-    """With the flags of every recipe. `rates` has each optimizer's default learning rate."""
-
-    def __init__(self, description: str | None, steps: int, rates: dict[str, float]) -> None:
-        super().__init__(
-            description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-        )
-        self.rates = rates
-        out = f"runs/{Path(sys.argv[0]).stem}"
-        self.add("--steps", type=count, default=steps, help="steps to train in all")
-        self.add("--global_batch_size", type=count, default=96, help="samples a step, of all ranks")
-        self.add("--optimizer", choices=rates, default="adam", help="update rule")
-        self.add("--lr", type=positive, help=f"learning rate; by optimizer if not given: {rates}")
-        self.add("--eval_every", type=count, default=50, help="steps between evaluations and saves")
-        self.add("--seed", type=int, default=0, help="fixes the weights, the order and the noise")
-        self.add("--workers", type=whole, default=0, help="loader processes for each rank")
-        self.add("--out", type=Path, default=out, help="directory for the results")
-        self.add("--device", default="auto", help="auto, cpu, or a type of accelerator")
-        self.add("--timeout", type=positive, default=300, help="most seconds to wait for a peer")
-
-    def add(self, flag: str, **options: Any) -> None:
-        spellings = dict.fromkeys([flag, flag.replace("_", "-")])
-        self.add_argument(*spellings, **options)
-
-    def error(self, message: str) -> NoReturn:
-        fail(f"{message}. See --help.")
-
-    def parse(self) -> argparse.Namespace:
-        args = self.parse_args()
-        if args.lr is None:
-            args.lr = self.rates[args.optimizer]
-        return args
-
-
-def whole(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"needs a whole number, not {text}")
-    return int(text)
-
-
-def positive(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"needs a number above 0, not {text}")
-    return float(text)
-
-
-def count(text: str) -> int:
-    positive(text)
-    return whole(text)
-
-
-def choose_device(name: str) -> torch.device:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    available = accelerator.type if accelerator else "cpu"
-    if name == "auto":
-        name = "cpu" if available == "mps" else available  # No backend serves MPS.
-    if name == "cpu":
-        return torch.device("cpu")
-    devices = torch.accelerator.device_count() if name == available else 0
-    if devices < int(os.environ["LOCAL_WORLD_SIZE"]):
-        fail(f"this node has {devices} {name} devices. Start as many ranks, or use --device cpu.")
-    return torch.device(name, int(os.environ["LOCAL_RANK"]))
-
-
-def ddp_setup(args: argparse.Namespace) -> torch.device:
-    if "LOCAL_WORLD_SIZE" not in os.environ:
-        fail("this script needs torchrun. Use `torchrun --standalone` in place of `python`.")
-    threading.Thread(target=exit_with_launcher, args=(os.getppid(),), daemon=True).start()
+def ddp_setup(args: Namespace) -> torch.device:
+    device = runtime.local_device(args.device, *runtime.torchrun_layout())
+    process.exit_with_launcher()
+    process.set_backend_environment()
     # The device comes first: a group that is made before it would put every process on device 0.
-    device = choose_device(args.device)
     if device.type != "cpu":
         torch.accelerator.set_device_index(device.index)
     backend = dist.get_default_backend_for_device(device)
-    if os.environ["WORLD_SIZE"] == os.environ["LOCAL_WORLD_SIZE"] and sys.platform == "linux":
-        # One machine needs no network.
-        os.environ.setdefault(f"{backend.upper()}_SOCKET_IFNAME", "lo")
     timeout = timedelta(seconds=args.timeout)
-    store, rank, world_size = restart_safe_store(timeout)
+    # Not the default env://, whose store still lists the dead workers after a restart.
+    store, rank, world_size = runtime.restart_safe_store(timeout, device.type)
     # Bind the group to this device. Otherwise the backend has to guess which one it uses.
     bound = None if device.type == "cpu" else device
     dist.init_process_group(
@@ -127,55 +68,20 @@ def ddp_setup(args: argparse.Namespace) -> torch.device:
     return device
 
 
-def restart_safe_store(timeout: timedelta) -> tuple[dist.Store, int, int]:
-    """After a restart, torchrun's store still holds the dead workers' addresses.
-
-    So move to keys under a new token. Each rank asks for it with a random nonce, which no earlier
-    attempt can have answered.
-    """
-    store, rank, world_size = next(dist.rendezvous("env://", timeout=timeout))
-    deadline = time.monotonic() + timeout.total_seconds()
-    if rank == 0:
-        token = os.urandom(16).hex()
-    else:
-        nonce = os.urandom(16).hex()
-        store.set(f"nonce/{rank}", nonce)
-        token = store.get(f"answer/{nonce}").decode()
-    store.add(f"{token}/arrived", 1)
-    while rank == 0 and store.add(f"{token}/arrived", 0) < world_size:
-        if time.monotonic() > deadline:
-            fail("some ranks never joined the job. Check that they started, or raise --timeout.")
-        for peer in range(1, world_size):
-            if store.check([f"nonce/{peer}"]):
-                nonce = store.get(f"nonce/{peer}").decode()
-                store.set(f"answer/{nonce}", token)
-        time.sleep(0.02)
-    return dist.PrefixStore(token, store), rank, world_size
-
-
-def exit_with_launcher(launcher: int) -> None:
-    while os.getppid() == launcher:  # After kill -9, torchrun cannot end its workers itself.
-        time.sleep(0.2)
-    os._exit(1)
-
-
 def warm_up(model: DDP, *inputs: torch.Tensor) -> None:
     """Run one backward pass and discard it.
 
     DDP regroups its buckets after the first pass, which changes the rounding. A resumed run would
     otherwise differ from an unbroken one.
     """
-    buffers = [buffer.clone() for buffer in model.buffers()]
-    outputs = model(*inputs)
-    if isinstance(outputs, torch.Tensor):
-        outputs = [outputs]
-    elif isinstance(outputs, dict):  # As from a Hugging Face model.
-        outputs = outputs.values()
-    trained = [output for output in outputs if getattr(output, "requires_grad", False)]
-    torch.autograd.backward([output.sum() for output in trained])
-    model.zero_grad()
-    for buffer, before in zip(model.buffers(), buffers, strict=True):
-        buffer.copy_(before)
+    with throwaway_step(model):
+        outputs = model(*inputs)
+        if isinstance(outputs, torch.Tensor):
+            outputs = [outputs]
+        elif isinstance(outputs, dict):  # As from a Hugging Face model.
+            outputs = outputs.values()
+        trained = [output for output in outputs if getattr(output, "requires_grad", False)]
+        torch.autograd.backward([output.sum() for output in trained])
 
 
 def seed_from(*position: int) -> None:
@@ -198,10 +104,27 @@ class Seeded(Dataset):
     def __init__(self, fetch: Callable[[Any], Any]) -> None:
         self.fetch = fetch
 
-    def __getitem__(self, key: tuple[tuple[int, ...], Any]) -> Any:
-        position, item = key
-        seed_cpu_from(*position)
-        return self.fetch(item)
+    def __getitem__(self, batch: list[tuple[tuple[int, ...], Any]]) -> Any:
+        samples = []
+        for position, item in batch:
+            seed_cpu_from(*position)
+            try:
+                samples.append(self.fetch(item))
+            except UsageError as error:
+                return error  # Raised in a worker, it would arrive wrapped in a traceback.
+        return default_collate(samples)
+
+
+def load(fetch: Callable[[Any], Any], batches: Iterable[Any], args: Namespace) -> Iterator[Any]:
+    """Each of `batches` is a list of (position, item), and `fetch` makes a sample of an item."""
+    seeded = Seeded(fetch)
+    loader: Iterable[Any] = map(seeded.__getitem__, batches)
+    if args.workers:
+        loader = runtime.in_workers(seeded, batches, args.workers, False, args.timeout)
+    for batch in loader:
+        if isinstance(batch, UsageError):
+            raise batch
+        yield batch
 
 
 def share(total: int, rank: int) -> range:
@@ -210,14 +133,14 @@ def share(total: int, rank: int) -> range:
     return range(total * rank // world_size, total * (rank + 1) // world_size)
 
 
-def steps_per_epoch(samples: int, args: argparse.Namespace) -> int:
+def steps_per_epoch(samples: int, args: Namespace) -> int:
     world_size = dist.get_world_size()
     if not world_size <= args.global_batch_size <= samples:
-        fail(f"--global_batch_size needs a number from {world_size} to {samples}.")
+        raise UsageError(f"--global_batch_size needs a number from {world_size} to {samples}.")
     return samples // args.global_batch_size
 
 
-def training_loader(dataset: Any, steps_done: int, args: argparse.Namespace) -> DataLoader:
+def training_loader(dataset: Any, steps_done: int, args: Namespace) -> Iterator[Any]:
     """This rank's share of each batch that is left. The batches are the same at any world size."""
     steps = steps_per_epoch(len(dataset), args)
     rows = share(args.global_batch_size, dist.get_rank())
@@ -231,18 +154,15 @@ def training_loader(dataset: Any, steps_done: int, args: argparse.Namespace) -> 
             indices = order[place * args.global_batch_size :][rows.start : rows.stop].tolist()
             yield [((args.seed, epoch, index, 0), index) for index in indices]
 
-    return DataLoader(
-        Seeded(dataset.__getitem__), batch_sampler=batches(), num_workers=args.workers
-    )
+    return load(dataset.__getitem__, batches(), args)
 
 
-def held_out_loader(dataset: Any, args: argparse.Namespace) -> DataLoader:
+def held_out_loader(dataset: Any, args: Namespace) -> Iterator[Any]:
     """Each sample once. DistributedSampler would repeat some, to make the shares equal."""
     keys = [((args.seed, index), index) for index in share(len(dataset), dist.get_rank())]
-    batch_size = len(share(args.global_batch_size, dist.get_rank()))
-    return DataLoader(
-        Seeded(dataset.__getitem__), batch_size, sampler=keys, num_workers=args.workers
-    )
+    size = len(share(args.global_batch_size, dist.get_rank()))
+    batches = [keys[start : start + size] for start in range(0, len(keys), size)]
+    return load(dataset.__getitem__, batches, args)
 
 
 def share_buffers(module: nn.Module) -> None:
@@ -251,117 +171,164 @@ def share_buffers(module: nn.Module) -> None:
         dist.broadcast(buffer, src=0)
 
 
-def mean_loss(losses: list[torch.Tensor]) -> float:
-    """Over these steps and all ranks. It empties the list."""
-    total = torch.stack(losses).mean()
-    losses.clear()
-    dist.all_reduce(total)
-    return total.item() / dist.get_world_size()
+def identify(train: Any, test: Any, args: Namespace) -> tuple[str, dict[str, Any]]:
+    """What a resume compares of two map-style Datasets."""
+    return f"{len(train)} + {len(test)} samples", Data(train, test).fingerprints(args)
 
 
-def require_finite(weights: Iterable[torch.Tensor]) -> None:
-    """Call before a save, or NaN would replace the only snapshot."""
-    if not all(weight.isfinite().all() for weight in weights):
-        fail(
-            "the weights are no longer finite, and were not saved. Look for NaN in the data, or "
-            "start again with a lower --lr and another --out."
-        )
+class Run:
+    """A job's --out and its position. From here on, a signal makes it save and stop.
 
-
-@contextlib.contextmanager
-def atomically(path: Path) -> Iterator[io.BufferedWriter]:
-    """A kill or a full disk while writing to `path` itself would destroy the last good file."""
-    temporary = path.with_name(f".{path.name}.tmp")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with open(temporary, "wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, path)
-    except OSError as error:
-        fail(f"cannot write {path}: {error.strerror}. Make room, or choose another --out.")
-
-
-def on_cpu(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: on_cpu(item) for key, item in value.items()}
-    return value.cpu() if isinstance(value, torch.Tensor) else value
-
-
-def save(value: dict[str, Any], path: Path) -> None:
-    if dist.get_rank() == 0:
-        with atomically(path) as file:
-            torch.save(on_cpu(value), file)
-
-
-def settings_of(args: argparse.Namespace, data: str) -> dict[str, str]:
-    flags = {
-        f"--{name}": str(value) for name, value in vars(args).items() if name not in MAY_CHANGE
-    }
-    return {"the script": Path(sys.argv[0]).name, "the data": data} | flags
-
-
-def save_snapshot(snapshot: dict[str, Any], args: argparse.Namespace, data: str) -> None:
-    """`snapshot` has the STEP, and the HISTORY of evaluations, from which metrics.jsonl is made."""
-    save(snapshot | {"FORMAT": 1, "SETTINGS": settings_of(args, data)}, args.out / "snapshot.pt")
-    write_metrics(snapshot["HISTORY"], args)
-    dist.barrier()  # When one rank exits, torchrun kills the rest, so all wait for the save.
-
-
-def write_metrics(history: list[dict[str, Any]], args: argparse.Namespace) -> None:
-    if dist.get_rank() == 0:
-        with atomically(args.out / "metrics.jsonl") as file:
-            file.writelines(f"{json.dumps(row)}\n".encode() for row in history)
-
-
-def report(step: int, **scores: float) -> dict[str, Any]:
-    """Print an evaluation, and return its row for metrics.jsonl."""
-    # As Python's own numbers. A snapshot that held NumPy's could not be loaded safely.
-    scores = {name: np.asarray(value).item() for name, value in scores.items()}
-    parts = [f"{name.replace('_', ' ')} {value:.4g}" for name, value in scores.items()]
-    say(" | ".join([f"step {step}", *parts]))
-    return {"step": step, "world_size": dist.get_world_size()} | scores
-
-
-def read_snapshot(out: Path) -> dict[str, Any] | str:
-    """Empty if there is none. A string says what is wrong."""
-    path = out / "snapshot.pt"
-    if not path.exists():
-        others = [name for name in RESULTS if (out / name).exists()]
-        return f"{out} has another run's {others[0]}" if others else {}
-    try:
-        snapshot = torch.load(path, map_location="cpu", weights_only=True)
-    except (OSError, EOFError, LookupError, RuntimeError, pickle.UnpicklingError):
-        return f"{path} cannot be read"
-    if not isinstance(snapshot, dict) or "the script" not in snapshot.get("SETTINGS", {}):
-        return f"{path} is from another script"
-    return snapshot
-
-
-def load_snapshot(args: argparse.Namespace, data: str) -> dict[str, Any]:
-    """Empty for a new run. `data` describes the data, which must not have changed.
-
-    Rank 0 sends it to the others, so only it needs to see the file.
+    Only rank 0 reads and writes, so only it needs to see the directory.
     """
-    found = [read_snapshot(args.out) if dist.get_rank() == 0 else {}]
-    dist.broadcast_object_list(found, src=0)
-    snapshot = found[0]
-    if isinstance(snapshot, str):
-        fail(f"{snapshot}. Move it away, or choose another --out.")
-    if not snapshot:
-        return {}
-    for name, value in settings_of(args, data).items():
-        saved = snapshot["SETTINGS"].get(name)
-        if saved != value:
-            fail(f"in {args.out}, {name} was {saved}, not {value}. Keep it, or use another --out.")
-    say(f"Resuming from {args.out / 'snapshot.pt'}: step {snapshot['STEP']}.")
-    if snapshot["STEP"] >= args.steps:
-        say("Nothing to train: the job is already finished. Raise --steps to carry on.")
-    write_metrics(snapshot["HISTORY"], args)  # A kill may have come between the two files.
-    return snapshot
 
+    def __init__(self, args: Namespace) -> None:
+        self.args = args
+        self.path = args.out / "snapshot.pt"
+        self.keep_as = args.out / "snapshot.previous.pt"
+        self.step = 0
+        self.history: list[dict[str, Any]] = []  # The lines of metrics.jsonl.
+        self.losses: dict[str, list[float]] = {}  # Of each step since the last evaluation.
+        self.unread: dict[str, list[torch.Tensor]] = {}  # Reading makes a step wait for the device.
+        self.values: dict[str, Any] = {}  # Plain ones, which the recipe wants in the snapshot.
+        self.is_writer = dist.get_rank() == 0
+        self.vote = runtime.StopVote()
+        self.vote.join(args.timeout)
+        if self.is_writer:
+            self.lock = runtime.claim(args.out)
 
-def leave() -> None:
-    dist.barrier()  # No rank leaves while another may still need its connections.
-    dist.destroy_process_group()
+    def read_snapshot(self) -> dict[str, Any]:
+        if not self.path.exists():
+            for name in RESULTS:
+                if (self.args.out / name).exists():
+                    raise UsageError(f"{self.args.out} has another run's {name}. {MOVE_IT}")
+            return {}
+        try:
+            snapshot = runtime.load_tensors(self.path, MOVE_IT)
+        except runtime.Damaged:
+            if not self.keep_as.exists():
+                raise
+            snapshot = runtime.load_tensors(self.keep_as, MOVE_IT)
+            say(f"note: {self.path} is damaged, so {self.keep_as} is used.")
+            self.keep_as = self.args.out / "snapshot.damaged.pt"
+        if not isinstance(snapshot, dict) or "the script" not in snapshot.get("SETTINGS", {}):
+            raise UsageError(f"{self.path} is from another script. {MOVE_IT}")
+        return snapshot
+
+    def resume(self, parts: dict[str, Any], data: str, fingerprints: dict[str, Any]) -> None:
+        """`parts` have a state_dict, under their names in the snapshot. The rest names the data."""
+        flags = runtime.recorded(self.args)
+        self.parts = parts
+        self.fingerprints = fingerprints
+        self.settings = {"the script": Path(sys.argv[0]).name, "the data": data}
+        self.settings |= {f"--{name}": str(flags[name]) for name in flags if name not in MAY_CHANGE}
+        found = self.read_snapshot() if self.is_writer else {}
+        snapshot = runtime.gather(found, self.args.timeout)[0]
+        if snapshot:
+            self.require_same_job(snapshot)
+            for name, part in parts.items():
+                part.load_state_dict(snapshot[name])
+            self.step = snapshot["STEP"]
+            self.history = snapshot["HISTORY"]
+            self.losses = snapshot.get("LOSSES", {})
+            self.values = {name: snapshot.get(name, value) for name, value in self.values.items()}
+            say(f"Resuming from {self.path}: step {self.step}.")
+            if self.step >= self.args.steps:
+                say("Nothing to train: the job is already finished. Raise --steps to carry on.")
+            self.write_metrics()  # A kill may have come between the two files.
+
+    def require_same_job(self, snapshot: dict[str, Any]) -> None:
+        out = self.args.out
+        for name, value in self.settings.items():
+            saved = snapshot["SETTINGS"].get(name)
+            if saved != value:
+                raise UsageError(
+                    f"in {out}, {name} was {saved}, not {value}. Keep it, or use another --out."
+                )
+        if "FINGERPRINTS" not in snapshot:
+            say("note: an earlier version saved this, so not all of its data could be compared.")
+        for split, saved in snapshot.get("FINGERPRINTS", {}).items():
+            if how := difference(saved, self.fingerprints[split]):
+                raise UsageError(
+                    f"{self.path} is from other data ({how}). Put that back, or use another --out."
+                )
+
+    def steps(self, batches: Iterable[Any]) -> Iterator[Any]:
+        """Until the first of these, a signal stops the job at once, since nothing has changed."""
+        for batch in batches:
+            self.vote.begin_step()
+            seed_from(self.args.seed, self.step, dist.get_rank())  # For dropout.
+            yield batch
+
+    def finish_step(self, **losses: torch.Tensor) -> None:
+        """If any rank has had a signal, all save and exit in here."""
+        self.step += 1
+        for name, loss in losses.items():
+            self.unread.setdefault(name, []).append(loss.detach())
+        if self.vote.should_stop():
+            self.read_losses()
+            self.save()
+            self.vote.exit(self)
+
+    def read_losses(self) -> None:
+        for name, losses in self.unread.items():
+            sums = torch.stack(losses)
+            dist.all_reduce(sums)
+            self.losses.setdefault(name, []).extend((sums / dist.get_world_size()).tolist())
+        self.unread = {}
+
+    @property
+    def evaluation_is_due(self) -> bool:
+        """Also at the start, if the job was stopped during one."""
+        is_time = self.step % self.args.eval_every == 0 or self.step == self.args.steps
+        return is_time and bool(self.losses or self.unread)
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """A signal or an error inside saves the training at once."""
+        self.read_losses()
+        self.require_finite()
+        with self.vote.interruptible(self, self.save):
+            yield
+
+    def report(self, **scores: float) -> None:
+        """Print an evaluation, with the mean losses since the last, and add it to the history."""
+        means = {name: np.mean(losses) for name, losses in self.losses.items()}
+        self.losses = {}
+        # As Python's own numbers. A snapshot that held NumPy's could not be loaded safely.
+        row = {name: np.asarray(value).item() for name, value in (means | scores).items()}
+        parts = [f"{name.replace('_', ' ')} {value:.4g}" for name, value in row.items()]
+        say(" | ".join([f"step {self.step}", *parts]))
+        self.history.append({"step": self.step, "world_size": dist.get_world_size()} | row)
+
+    def require_finite(self) -> None:
+        """Or NaN would replace a good snapshot."""
+        advice = "Look for NaN in the data, or start again with a lower --lr and another --out."
+        for part in self.parts.values():
+            if isinstance(part, nn.Module):
+                require_finite([], part.state_dict(), lambda: advice)
+
+    def save(self) -> None:
+        if not self.is_writer:
+            return
+        self.require_finite()
+        snapshot = {name: part.state_dict() for name, part in self.parts.items()} | self.values
+        snapshot |= {"STEP": self.step, "HISTORY": self.history, "LOSSES": self.losses}
+        snapshot |= {"FORMAT": 1, "SETTINGS": self.settings, "FINGERPRINTS": self.fingerprints}
+        runtime.save_tensors(self.path, snapshot, self.keep_as)
+        self.keep_as = self.args.out / "snapshot.previous.pt"
+        self.write_metrics()
+
+    def write_metrics(self) -> None:
+        if self.is_writer:
+            lines = "".join(f"{json.dumps(row)}\n" for row in self.history)
+            runtime.write_atomically(self.args.out / "metrics.jsonl", lines.encode())
+
+    def save_weights(self, weights: dict[str, Any], name: str = "checkpoint.pt") -> None:
+        if self.is_writer:
+            runtime.save_weights(self.args.out / name, weights)
+
+    def close(self) -> None:
+        self.vote.close()
+        dist.barrier()  # No rank leaves while another may still need its connections.
+        dist.destroy_process_group()

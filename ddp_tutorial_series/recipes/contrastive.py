@@ -19,6 +19,7 @@ from torch.utils.data import TensorDataset
 
 import basics
 import sample
+from support.runtime import UsageError, one_line_errors
 
 OPTIMIZERS = {"adam": torch.optim.Adam, "sgd": torch.optim.SGD}
 
@@ -101,13 +102,14 @@ def evaluate(module: nn.Module, test: Any, device: torch.device, args: Namespace
     return [loss_sum.item() / len(test), correct.item() / len(test)]
 
 
+@one_line_errors
 def main(args: Namespace) -> None:
     device = basics.ddp_setup(args)
+    run = basics.Run(args)
     basics.seed_from(args.seed)
     train, test = make_data()
-    data = f"{len(train)} + {len(test)} samples"
     if len(test) < dist.get_world_size():
-        basics.fail(f"{len(test)} held-out pairs leave some ranks without one. Give more.")
+        raise UsageError(f"{len(test)} held-out pairs leave some ranks without one. Give more.")
 
     module = TwoTowers().to(device)
     model = DDP(module, device_ids=None if device.type == "cpu" else [device.index])
@@ -115,46 +117,32 @@ def main(args: Namespace) -> None:
     basics.warm_up(model, queries.to(device), keys.to(device))
     optimizer = OPTIMIZERS[args.optimizer](module.parameters(), lr=args.lr)
 
-    snapshot = basics.load_snapshot(args, data)
-    steps_done = snapshot.get("STEP", 0)
-    history = snapshot.get("HISTORY", [])
-    if snapshot:
-        module.load_state_dict(snapshot["MODEL_STATE"])
-        optimizer.load_state_dict(snapshot["OPTIMIZER_STATE"])
+    parts = {"MODEL_STATE": module, "OPTIMIZER_STATE": optimizer}
+    run.resume(parts, *basics.identify(train, test, args))
 
+    def evaluate_if_due() -> None:
+        if run.evaluation_is_due:
+            with run.evaluating():
+                test_loss, accuracy = evaluate(module, test, device, args)
+            run.report(test_loss=test_loss, test_accuracy=accuracy)
+            run.save()
+
+    evaluate_if_due()
     # DDP divides the gradients by the world size. Undo that, and divide by the global batch.
     scale = dist.get_world_size() / args.global_batch_size
-    losses = []
-    for queries, keys in basics.training_loader(train, steps_done, args):
-        basics.seed_from(args.seed, steps_done, dist.get_rank())  # For dropout.
+    for queries, keys in run.steps(basics.training_loader(train, run.step, args)):
         queries, keys = model(queries.to(device), keys.to(device))
         loss_sum, _ = contrast(queries, keys, args.global_batch_size)
         loss = loss_sum * scale
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        losses.append(loss.detach())
-        steps_done += 1
+        run.finish_step(train_loss=loss)
+        evaluate_if_due()
 
-        if steps_done % args.eval_every == 0 or steps_done == args.steps:
-            basics.require_finite(module.parameters())
-            test_loss, accuracy = evaluate(module, test, device, args)
-            train_loss = basics.mean_loss(losses)
-            row = basics.report(
-                steps_done, train_loss=train_loss, test_loss=test_loss, test_accuracy=accuracy
-            )
-            history.append(row)
-            snapshot = {
-                "STEP": steps_done,
-                "HISTORY": history,
-                "MODEL_STATE": module.state_dict(),
-                "OPTIMIZER_STATE": optimizer.state_dict(),
-            }
-            basics.save_snapshot(snapshot, args, data)
-
-    basics.save(module.state_dict(), args.out / "checkpoint.pt")
-    basics.leave()
+    run.save_weights(module.state_dict())
+    run.close()
 
 
 if __name__ == "__main__":
-    main(basics.Parser(__doc__, steps=300, rates={"adam": 0.002, "sgd": 0.05}).parse())
+    main(basics.arguments(__doc__, steps=300, rates={"adam": 0.002, "sgd": 0.05}).parse())

@@ -19,6 +19,7 @@ from torchvision.utils import save_image
 
 import basics
 import sample
+from support.runtime import count, one_line_errors, replacing_result
 
 NOISE = 32  # The length of the generator's input.
 
@@ -159,15 +160,16 @@ def draw_samples(average: nn.Module, device: torch.device, args: Namespace) -> N
     if dist.get_rank() == 0:
         noise = torch.randn(64, NOISE, generator=torch.Generator().manual_seed(0))
         fakes = average(noise.to(device)).cpu()
-        with basics.atomically(args.out / "samples.png") as file:
+        with replacing_result(args.out / "samples.png") as file:
             save_image((fakes + 1) / 2, file, format="png")
 
 
+@one_line_errors
 def main(args: Namespace) -> None:
     device = basics.ddp_setup(args)
+    run = basics.Run(args)
     basics.seed_from(args.seed)
     train, test = make_data()
-    data = f"{len(train)} + {len(test)} samples"
 
     device_ids = None if device.type == "cpu" else [device.index]
     generator = DDP(make_generator().to(device), device_ids=device_ids)
@@ -188,49 +190,38 @@ def main(args: Namespace) -> None:
         "DISCRIMINATOR_OPTIMIZER_STATE": discriminator_optimizer,
         "AVERAGE_STATE": average,  # With its count of updates. Without, it would start again.
     }
-    snapshot = basics.load_snapshot(args, data)
-    steps_done = snapshot.get("STEP", 0)
-    history = snapshot.get("HISTORY", [])
-    if snapshot:
-        for name, part in parts.items():
-            part.load_state_dict(snapshot[name])
+    run.resume(parts, *basics.identify(train, test, args))
 
+    def evaluate_if_due() -> None:
+        if run.evaluation_is_due:
+            with run.evaluating():
+                distance = evaluate(average.module, test, device, args)
+            run.report(test_distance=distance)
+            run.save()
+
+    evaluate_if_due()
     # DDP divides the gradients by the world size. Undo that, and divide by the global batch.
     scale = dist.get_world_size() / args.global_batch_size
-    generator_losses = []
-    discriminator_losses = []
-    for real, noise in basics.training_loader(train, steps_done, args):
-        basics.seed_from(args.seed, steps_done, dist.get_rank())  # For dropout.
+    for real, noise in run.steps(basics.training_loader(train, run.step, args)):
         real = real.to(device)
         fake = generator(noise.to(device))
-        loss = discriminator_step(discriminator, discriminator_optimizer, real, fake, scale)
-        discriminator_losses.append(loss)
-        loss = generator_step(discriminator, generator_optimizer, real, fake, scale)
-        generator_losses.append(loss)
+        discriminator_loss = discriminator_step(
+            discriminator, discriminator_optimizer, real, fake, scale
+        )
+        generator_loss = generator_step(discriminator, generator_optimizer, real, fake, scale)
         average.update_parameters(generator.module)
-        steps_done += 1
-
-        if steps_done % args.eval_every == 0 or steps_done == args.steps:
-            basics.require_finite([*generator.parameters(), *discriminator.parameters()])
-            row = basics.report(
-                steps_done,
-                train_loss=basics.mean_loss(generator_losses),
-                discriminator_loss=basics.mean_loss(discriminator_losses),
-                test_distance=evaluate(average.module, test, device, args),
-            )
-            history.append(row)
-            snapshot = {name: part.state_dict() for name, part in parts.items()}
-            basics.save_snapshot(snapshot | {"STEP": steps_done, "HISTORY": history}, args, data)
+        run.finish_step(train_loss=generator_loss, discriminator_loss=discriminator_loss)
+        evaluate_if_due()
 
     draw_samples(average, device, args)
-    basics.save(average.module.state_dict(), args.out / "checkpoint.pt")
-    basics.leave()
+    run.save_weights(average.module.state_dict())
+    run.close()
 
 
 if __name__ == "__main__":
-    parser = basics.Parser(__doc__, steps=1000, rates={"adam": 0.001, "sgd": 0.05})
-    parser.add(
-        "--average_steps", type=basics.count, default=50, help="about how many the average spans"
+    parser = basics.arguments(__doc__, steps=1000, rates={"adam": 0.001, "sgd": 0.05})
+    parser.add_argument(
+        "--average_steps", type=count, default=50, help="about how many the average spans"
     )
     parser.set_defaults(eval_every=200)
     main(parser.parse())

@@ -20,6 +20,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 import basics
 import sample
+from support.runtime import count, on_cpu, one_line_errors, say, whole
 
 OPTIMIZERS = {"adam": torch.optim.Adam, "sgd": torch.optim.SGD}
 
@@ -51,11 +52,12 @@ def evaluate(module: nn.Module, test: Any, device: torch.device, args: Namespace
     return (totals / len(test)).tolist()
 
 
+@one_line_errors
 def main(args: Namespace) -> None:
     device = basics.ddp_setup(args)
+    run = basics.Run(args)
     basics.seed_from(args.seed)
     train, test = make_data()
-    data = f"{len(train)} + {len(test)} samples"
 
     module = make_model().to(device)
     model = DDP(module, device_ids=None if device.type == "cpu" else [device.index])
@@ -63,76 +65,55 @@ def main(args: Namespace) -> None:
     optimizer = OPTIMIZERS[args.optimizer](module.parameters(), lr=args.lr)
     scheduler = ReduceLROnPlateau(optimizer, factor=0.3, patience=args.lr_patience)
 
-    snapshot = basics.load_snapshot(args, data)
-    steps_done = snapshot.get("STEP", 0)
-    history = snapshot.get("HISTORY", [])
-    best = snapshot.get("BEST", {"step": 0, "loss": math.inf, "weights": None})
-    if snapshot:
-        module.load_state_dict(snapshot["MODEL_STATE"])
-        optimizer.load_state_dict(snapshot["OPTIMIZER_STATE"])  # It has the lowered rate.
-        scheduler.load_state_dict(snapshot["SCHEDULER_STATE"])  # It has the count of bad scores.
+    # The optimizer has the lowered rate, and the scheduler the count of bad scores.
+    parts = {"MODEL_STATE": module, "OPTIMIZER_STATE": optimizer, "SCHEDULER_STATE": scheduler}
+    run.values["BEST"] = {"step": 0, "loss": math.inf, "weights": None}
+    run.resume(parts, *basics.identify(train, test, args))
+    best = run.values["BEST"]
 
-    def out_of_patience(step: int) -> bool:
-        return step - best["step"] >= args.patience * args.eval_every
+    def evaluate_if_due() -> None:
+        if not run.evaluation_is_due:
+            return
+        with run.evaluating():
+            test_loss, accuracy = evaluate(module, test, device, args)
+        run.report(test_loss=test_loss, test_accuracy=accuracy, lr=optimizer.param_groups[0]["lr"])
+        # A last step between two evaluations decides nothing, so that with more --steps the run
+        # carries on as if it had never ended.
+        if run.step % args.eval_every == 0:
+            scheduler.step(test_loss)
+            if test_loss < best["loss"]:
+                weights = copy.deepcopy(on_cpu(module.state_dict()))
+                best.update(step=run.step, loss=test_loss, weights=weights)
+        # After the decisions, and with the best weights, so that a kill cannot part the two.
+        run.save()
+        if best["step"] == run.step:
+            run.save_weights(best["weights"], "best.pt")
 
+    evaluate_if_due()
     # DDP divides the gradients by the world size. Undo that, and divide by the global batch.
     scale = dist.get_world_size() / args.global_batch_size
-    losses = []
-    for inputs, labels in basics.training_loader(train, steps_done, args):
-        if out_of_patience(steps_done):  # Here, so that a job that has stopped stays stopped.
-            basics.say(f"Stopping: the loss was best at step {best['step']}. See --patience.")
+    for inputs, labels in run.steps(basics.training_loader(train, run.step, args)):
+        # Here, so that a job that has stopped stays stopped.
+        if run.step - best["step"] >= args.patience * args.eval_every:
+            say(f"Stopping: the loss was best at step {best['step']}. See --patience.")
             break
-        basics.seed_from(args.seed, steps_done, dist.get_rank())  # For dropout.
         loss = F.cross_entropy(model(inputs.to(device)), labels.to(device), reduction="sum") * scale
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        losses.append(loss.detach())
-        steps_done += 1
+        run.finish_step(train_loss=loss)
+        evaluate_if_due()
 
-        on_schedule = steps_done % args.eval_every == 0
-        if not on_schedule and steps_done < args.steps:
-            continue
-        basics.require_finite(module.parameters())
-        test_loss, accuracy = evaluate(module, test, device, args)
-        row = basics.report(
-            steps_done,
-            train_loss=basics.mean_loss(losses),
-            test_loss=test_loss,
-            test_accuracy=accuracy,
-            lr=optimizer.param_groups[0]["lr"],
-        )
-        history.append(row)
-        # A last step between two evaluations decides nothing, so that with more --steps the run
-        # carries on as if it had never ended.
-        if on_schedule:
-            scheduler.step(test_loss)
-            if test_loss < best["loss"]:
-                weights = copy.deepcopy(basics.on_cpu(module.state_dict()))
-                best = {"step": steps_done, "loss": test_loss, "weights": weights}
-        # After the decisions, and with the best weights, so that a kill cannot part the two.
-        snapshot = {
-            "STEP": steps_done,
-            "HISTORY": history,
-            "MODEL_STATE": module.state_dict(),
-            "OPTIMIZER_STATE": optimizer.state_dict(),
-            "SCHEDULER_STATE": scheduler.state_dict(),
-            "BEST": best,
-        }
-        basics.save_snapshot(snapshot, args, data)
-        if best["step"] == steps_done:
-            basics.save(best["weights"], args.out / "best.pt")
-
-    basics.save(module.state_dict(), args.out / "checkpoint.pt")
+    run.save_weights(module.state_dict())
     if best["weights"] is not None:  # Again, in case a kill came just after its snapshot.
-        basics.save(best["weights"], args.out / "best.pt")
-    basics.leave()
+        run.save_weights(best["weights"], "best.pt")
+    run.close()
 
 
 if __name__ == "__main__":
-    parser = basics.Parser(__doc__, steps=3000, rates={"adam": 0.005, "sgd": 0.2})
-    parser.add(
-        "--lr_patience", type=basics.whole, default=1, help="bad scores before one lowers the rate"
+    parser = basics.arguments(__doc__, steps=3000, rates={"adam": 0.005, "sgd": 0.2})
+    parser.add_argument(
+        "--lr_patience", type=whole, default=1, help="bad scores before one lowers the rate"
     )
-    parser.add("--patience", type=basics.count, default=5, help="bad scores that stop the job")
+    parser.add_argument("--patience", type=count, default=5, help="bad scores that stop the job")
     main(parser.parse())

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from torch.utils.data import TensorDataset
 
-import basics
+from support.runtime import replacing
 
 DIRECTORY = Path(__file__).resolve().parent.parent / "sample_data"
 
@@ -32,6 +32,7 @@ def images(split: str) -> TensorDataset:
 
 def write_shards(split: str, directory: Path, sizes: tuple[int, ...] = (250, 400, 100)) -> None:
     """As WebDataset has them: tar files in which 7.png and 7.cls are one sample."""
+    directory.mkdir(parents=True, exist_ok=True)
     samples = enumerate(zip(*read(split), strict=True))
     for number, size in enumerate(itertools.cycle(sizes)):
         shard = list(itertools.islice(samples, size))
@@ -40,7 +41,7 @@ def write_shards(split: str, directory: Path, sizes: tuple[int, ...] = (250, 400
         path = directory / f"{number:05}.tar"
         if path.exists():
             continue
-        with basics.atomically(path) as file, tarfile.open(fileobj=file, mode="w") as tar:
+        with replacing(path) as file, tarfile.open(fileobj=file, mode="w") as tar:
             for key, (pixels, label) in shard:
                 png = io.BytesIO()
                 Image.fromarray(pixels).save(png, "png")

@@ -14,6 +14,7 @@ import itertools
 import json
 import os
 import random
+import re
 import tarfile
 import unicodedata
 import zlib
@@ -30,21 +31,26 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
-from torch.utils.data import DataLoader
 
 import basics
 import sample
+from support.data import of_checksum
+from support.runtime import Parser, UsageError, checksum_files, one_line_errors, say, up_to
+from support.vision import as_seen
 
 OPTIMIZERS = {"adam": torch.optim.Adam, "sgd": torch.optim.SGD}
 TARS = (".tar", ".tar.gz", ".tgz")
 SHARDS = (*TARS, ".jsonl", ".jsonl.gz")
 ADVICE = "Mend it, or leave it out. To keep a run that has begun, let decode() return a substitute."
+# In a tar file, as for WebDataset: hidden files, those without an extension, and __meta__/.
+NOT_A_SAMPLE = re.compile(r"(^|/)(\.[^/]*|[^/.]*|(README|LICENSE)\.[^/]*)$|^(\./)?__[^/]*__/")
 # Where a sample is, for errors, and its fields: a tar file's bytes by extension, or a JSON object.
 Record = tuple[str, dict[str, Any]]
 
 
-class BadShard(Exception):
-    pass
+class BadShard(UsageError):
+    def __str__(self) -> str:
+        return f"{self.args[0]}. {ADVICE}"
 
 
 def decode(fields: dict[str, Any], classes: int) -> tuple[torch.Tensor, int]:
@@ -57,7 +63,7 @@ def decode(fields: dict[str, Any], classes: int) -> tuple[torch.Tensor, int]:
     else:
         label = int(fields["cls"])
         picture = Image.open(io.BytesIO(fields.get("png") or fields.get("jpeg") or fields["jpg"]))
-        inputs = np.array(picture.convert("L").resize((28, 28)), np.float32).ravel()
+        inputs = np.array(as_seen(picture).convert("L").resize((28, 28)), np.float32).ravel()
         inputs /= 255
     if not 0 <= label < classes:
         raise ValueError(f"its label is {label}, and --classes is {classes}")
@@ -72,7 +78,7 @@ def decode_record(record: Record, classes: int) -> Any:
     where, fields = record
     try:
         return decode(fields, classes)
-    except (OSError, LookupError, ValueError, TypeError, AttributeError) as error:
+    except (OSError, LookupError, ValueError, TypeError, AttributeError, UsageError) as error:
         raise BadShard(f"decode() fails on {where}, with {sorted(fields)}: {error!r}") from error
 
 
@@ -86,8 +92,7 @@ def read_tar(path: Path, start: int, contents: bool) -> Iterator[Record]:
     def files(tar: Any) -> Iterator[tarfile.TarInfo]:
         while member := tar.next():
             tar.members.clear()  # Or it would keep every header that it has read.
-            is_hidden = member.name.rpartition("/")[2].startswith(".")
-            if not member.isdir() and not is_hidden:
+            if not member.isdir() and not NOT_A_SAMPLE.search(member.name):
                 yield member
 
     tar: Any
@@ -220,10 +225,9 @@ def held_out_batches(shards: list[tuple[Path, int]], args: Namespace) -> Iterato
         yield batch
 
 
-def decoded(batches: Iterator[list[Any]], args: Namespace) -> DataLoader:
+def decoded(batches: Iterator[list[Any]], args: Namespace) -> Iterator[Any]:
     """This process reads, so that a shard is opened once. The loader's workers decode."""
-    decoder = basics.Seeded(partial(decode_record, classes=args.classes))
-    return DataLoader(decoder, batch_sampler=batches, num_workers=args.workers)
+    return basics.load(partial(decode_record, classes=args.classes), batches, args)
 
 
 @torch.no_grad()
@@ -254,12 +258,12 @@ def list_shards(given: list[Path]) -> list[Path]:
         files = sorted(path.glob("[!.]*")) if path.is_dir() else [path]
         found = [file for file in files if file.name.endswith(SHARDS) and file.is_file()]
         if not found:
-            basics.fail(f"{path} is no shard, and has none. Give files of {', '.join(SHARDS)}.")
+            raise UsageError(
+                f"{path} is no shard, and has none. Give files of {', '.join(SHARDS)}."
+            )
         others = set(files) - set(found)
         if others:
-            basics.say(
-                f"note: not read: {len(others)} files or directories, such as {min(others)}."
-            )
+            say(f"note: not read: {len(others)} files or directories, such as {min(others)}.")
         shards += found
     return list({path.resolve(): path for path in shards}.values())
 
@@ -280,8 +284,10 @@ def find_data(args: Namespace) -> tuple[list[Path], list[Path]]:
     held_out = {path.resolve() for path in test}
     train = [path for path in shards if path.resolve() not in held_out]
     if not train:
-        basics.fail(f"{test[-1]} is held out, and no shard is left. Give more, or --test_data.")
-    basics.say(f"{len(train)} shards to train on | {len(test)} held out, from {test[0]}")
+        raise UsageError(
+            f"{test[-1]} is held out, and no shard is left. Give more, or --test_data."
+        )
+    say(f"{len(train)} shards to train on | {len(test)} held out, from {test[0]}")
     return train, test
 
 
@@ -292,27 +298,30 @@ def describe(paths: list[Path]) -> str:
     of_ranks: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(of_ranks, description)
     if len(set(of_ranks)) > 1:
-        basics.fail("the nodes see different shards. Give every node all of them.")
+        raise UsageError("the nodes see different shards. Give every node all of them.")
     return description
 
 
+@one_line_errors
 def main(args: Namespace) -> None:
     device = basics.ddp_setup(args)
+    run = basics.Run(args)
     train, test = find_data(args)
     data = f"{describe(train)}, and held out {describe(test)}"
+    fingerprints = {
+        "train": of_checksum(len(train), checksum_files(train, args)),
+        "test": of_checksum(len(test), checksum_files(test, args)),
+    }
 
     basics.seed_from(args.seed)
     module = make_model(args.classes).to(device)
     model = DDP(module, device_ids=None if device.type == "cpu" else [device.index])
     optimizer = OPTIMIZERS[args.optimizer](module.parameters(), lr=args.lr)
 
-    snapshot = basics.load_snapshot(args, data)
-    steps_done = snapshot.get("STEP", 0)
-    history = snapshot.get("HISTORY", [])
-    counts = snapshot.get("COUNTS") or count_samples([*train, *test])
-    if snapshot:
-        module.load_state_dict(snapshot["MODEL_STATE"])
-        optimizer.load_state_dict(snapshot["OPTIMIZER_STATE"])
+    run.values["SAMPLE_COUNTS"] = None
+    run.resume({"MODEL_STATE": module, "OPTIMIZER_STATE": optimizer}, data, fingerprints)
+    counts = run.values["SAMPLE_COUNTS"] or count_samples([*train, *test])
+    run.values["SAMPLE_COUNTS"] = counts
     shards = list(zip(train, counts[: len(train)], strict=True))
     held_out = list(zip(test, counts[len(train) :], strict=True))
     if not any(count for _, count in held_out):
@@ -320,49 +329,38 @@ def main(args: Namespace) -> None:
     example, _ = decode_record(next(read_from(held_out, 0)), args.classes)
     basics.warm_up(model, torch.stack([example, example]).to(device))
 
+    def evaluate_if_due() -> None:
+        if run.evaluation_is_due:
+            with run.evaluating():
+                scores = evaluate(module, held_out, device, args)
+            run.report(**scores)
+            run.save()
+
+    evaluate_if_due()
     # DDP divides the gradients by the world size. Undo that, and divide by the global batch.
     scale = dist.get_world_size() / args.global_batch_size
-    losses = []
-    for inputs, labels in decoded(own_batches(shards, steps_done, args), args):
-        basics.seed_from(args.seed, steps_done, dist.get_rank())  # For dropout.
+    for inputs, labels in run.steps(decoded(own_batches(shards, run.step, args), args)):
         loss = F.cross_entropy(model(inputs.to(device)), labels.to(device), reduction="sum") * scale
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        losses.append(loss.detach())
-        steps_done += 1
+        run.finish_step(train_loss=loss)
+        evaluate_if_due()
 
-        if steps_done % args.eval_every == 0 or steps_done == args.steps:
-            basics.require_finite(module.parameters())
-            scores = evaluate(module, held_out, device, args)
-            history.append(basics.report(steps_done, train_loss=basics.mean_loss(losses), **scores))
-            snapshot = {
-                "STEP": steps_done,
-                "HISTORY": history,
-                "COUNTS": counts,
-                "MODEL_STATE": module.state_dict(),
-                "OPTIMIZER_STATE": optimizer.state_dict(),
-            }
-            basics.save_snapshot(snapshot, args, data)
-
-    basics.save(module.state_dict(), args.out / "checkpoint.pt")
-    basics.leave()
+    run.save_weights(module.state_dict())
+    run.close()
 
 
-def arguments() -> basics.Parser:
-    parser = basics.Parser(__doc__, steps=200, rates={"adam": 0.003, "sgd": 0.1})
-    paths: dict[str, Any] = {"type": Path, "nargs": "+", "action": "extend"}
-    parser.add("--data", help="shards, or directories of them; else the sample", **paths)
-    parser.add("--test_data", help="held-out shards; else the last of --data", **paths)
-    parser.add("--classes", type=basics.count, default=10, help="labels are numbers below this")
-    parser.add("--lanes", type=basics.count, default=6, help="places that a batch is read from")
-    parser.add("--buffer_size", type=basics.count, default=500, help="samples shuffled in a lane")
+def arguments() -> Parser:
+    parser = basics.arguments(__doc__, steps=200, rates={"adam": 0.003, "sgd": 0.1})
+    add = parser.add_argument
+    add("--data", type=Path, nargs="+", help="shards, or directories of them; else the sample")
+    add("--test_data", type=Path, nargs="+", help="held-out shards; else the last of --data")
+    add("--classes", type=up_to(2**31), default=10, help="labels are numbers below this")
+    add("--lanes", type=up_to(2**31), default=6, help="places that a batch is read from")
+    add("--buffer_size", type=up_to(2**31), default=500, help="samples shuffled in a lane")
     return parser
 
 
 if __name__ == "__main__":
-    try:
-        main(arguments().parse())
-    except BadShard as error:
-        # From a loader's worker it arrives with a traceback before it.
-        basics.fail(f"{str(error).splitlines()[-1]}. {ADVICE}")
+    main(arguments().parse())

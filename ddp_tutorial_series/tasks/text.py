@@ -51,7 +51,7 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument(
         "--label", action=Once, help=f"the column to predict (default: {', '.join(LABEL_NAMES)})"
     )
-    parser.add_argument("--encoding", help="for a file without a byte-order mark (default: UTF-8)")
+    parser.add_argument("--encoding", help="text encoding (default: UTF-8)")
     parser.add_argument(
         "--most_words", type=up_to(100_000), default=64, help="longer texts are cut"
     )

@@ -154,6 +154,12 @@ class Job:
         assert not re.search(rf'File ".*/({"|".join(FOLDERS)})/.*", line', self.output), self
         return self
 
+    def loses_a_peer(self, frozen=False, seconds=LIMIT):
+        """A non-zero status, with gloo's own message."""
+        message = "Timed out" if frozen else "Connection (closed|reset) by peer|Broken pipe"
+        assert re.search(message, self.fails(seconds).output), self
+        return self
+
     def signal_workers(self, name):
         for pid in set(self.pids()) - {self.pid}:
             os.kill(pid, getattr(signal, name))

@@ -10,18 +10,18 @@ import torch.nn.functional as F
 from features import load_splits
 from hybrid_model import LocalModel
 from support.data import shuffled_batches
-from table import LABEL_NAMES, read_table
+from table import LABEL_NAMES, open_table
 
 from .results import metrics
 
-DEFAULTS = dict(
-    no_header=False, delimiter=None, quotes="auto", encoding=None, label=None, columns=None
+DEFAULTS = dict(no_header=False, quotes="auto", out="no run") | dict.fromkeys(
+    ["delimiter", "encoding", "label", "columns", "kinds", "decimal", "date_format"]
 )
 
 
 def read(tmp_path, content, **flags):
     (tmp_path / "table").write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_table(tmp_path / "table", Namespace(**DEFAULTS | flags), list(LABEL_NAMES))
+    return open_table(tmp_path / "table", Namespace(**DEFAULTS | flags), list(LABEL_NAMES))
 
 
 def load(tmp_path, content, **flags):

@@ -62,6 +62,23 @@ def with_task(directory, source):
     return folder
 
 
+def copy_of(script, directory, edits=None):
+    """In a copy of its folder, with each key of `edits` replaced by its value."""
+    folder, *inside = script.relative_to(ROOT).parts
+    unwanted = shutil.ignore_patterns("runs", "__pycache__")
+    shutil.copytree(ROOT / folder, directory / folder, ignore=unwanted, dirs_exist_ok=True)
+    copy = directory.joinpath(folder, *inside)
+    copy.write_text(edited(script.read_text(), edits or {}))
+    return copy
+
+
+def edited(source, edits):
+    for old, new in edits.items():
+        assert old in source, old
+        source = source.replace(old, new)
+    return source
+
+
 def own_task(directory, *changes):
     return with_task(
         directory, "\n".join([(ROOT / "tests/fixtures/own_task.py").read_text(), *changes])

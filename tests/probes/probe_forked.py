@@ -4,6 +4,7 @@ import atexit
 import gc
 import importlib
 import os
+import re
 import signal
 import sys
 from pathlib import Path
@@ -65,7 +66,8 @@ def fork_workers():
 
 
 def install():
-    if sys.orig_argv[1:3] == ["-m", "torch.distributed.run"]:
+    # `python -m`, or the `python -c` of run_example.sh.
+    if re.search(r"torch\.distributed(\.run$| import TCPStore)", "".join(sys.orig_argv[2:3])):
         script = Path(next(word for word in sys.orig_argv if word.endswith(".py")))
         sys.path.insert(0, str(script.resolve().parent))
         os.environ.setdefault("OMP_NUM_THREADS", "1")

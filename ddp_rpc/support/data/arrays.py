@@ -1,6 +1,5 @@
 """Read named arrays of numbers from an .npz file."""
 
-import math
 import zipfile
 import zlib
 from collections.abc import Sequence
@@ -9,7 +8,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ..runtime import UsageError, require_memory
+from ..runtime import UsageError
+from .sources import remember
 
 
 def read_arrays(path: Path, names: Sequence[str]) -> list[torch.Tensor]:
@@ -21,8 +21,6 @@ def read_arrays(path: Path, names: Sequence[str]) -> list[torch.Tensor]:
                     f"{path} has no array called {missing[0]}, only {', '.join(archive)}. "
                     "See --help to name the arrays."
                 )
-            size = sum(member.file_size for member in zipfile.ZipFile(path).infolist())
-            require_memory(2 * size, f"reading {path}", "Give a part of it.")
             arrays = [archive[name] for name in names]
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}. Give an .npz file.") from error
@@ -46,7 +44,6 @@ def read_arrays(path: Path, names: Sequence[str]) -> list[torch.Tensor]:
             raise UsageError(
                 f"{name} in {path} has NaN or infinity in row {bad[0, 0]}. Fill it in, or drop it."
             )
-    return [
-        torch.from_numpy(a.astype(np.float64).reshape(len(a), math.prod(a.shape[1:])))
-        for a in arrays
-    ]
+    rows = [array.astype(np.float64, order="C").reshape(len(array), -1) for array in arrays]
+    remember(path, zlib.crc32(repr([zlib.crc32(array.data) for array in rows]).encode()))
+    return [torch.from_numpy(array) for array in rows]

@@ -1,6 +1,5 @@
 """Build batches from an ordinary Dataset, so that its random augmentation repeats."""
 
-import ctypes
 import random
 from collections.abc import Callable
 from typing import Any
@@ -13,16 +12,12 @@ from ..runtime import UsageError
 
 
 def torch_state() -> bytes:
-    state = torch.default_generator.get_state()
-    return ctypes.string_at(state.data_ptr(), state.numel())
+    return torch.default_generator.get_state().numpy().tobytes()
 
 
 def numpy_state() -> Any:
-    bits = np.random.mtrand.get_bit_generator()
-    # Read the generator's 625 words in place: bits.state is as slow as fetching 10 samples.
-    if isinstance(bits, np.random.MT19937):
-        return ctypes.string_at(bits.ctypes.state_address, 625 * 4)
-    return bits.state
+    state = np.random.get_state(legacy=False)["state"]
+    return [np.asarray(value).tobytes() if np.ndim(value) else value for value in state.values()]
 
 
 # For each library's global generator: how to seed it, and how to read its state.

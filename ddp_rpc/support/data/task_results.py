@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from ..runtime import UsageError, map_tensors
-from ..runtime.objects import any_alive
 
 TWO_OF_THEM = "For two that take turns, as in a GAN, start from recipes/gan.py."
 
@@ -18,23 +17,11 @@ def check_model(model: Any) -> None:
         )
 
 
-def check_optimizer(optimizer: Any, model: torch.nn.Module) -> None:
-    """Only this one would be stepped and saved."""
+def check_optimizer(optimizer: Any) -> None:
     if not hasattr(optimizer, "param_groups"):
         raise UsageError(
             f"build_optimizer() returned a {type(optimizer).__name__}. Return one optimizer. "
             f"{TWO_OF_THEM} For a scheduler, use schedule(), or start from recipes/plateau.py."
-        )
-
-    def weights_of(optimizer: Any) -> set[torch.Tensor]:
-        groups = getattr(optimizer, "param_groups", [])
-        return {weight for group in groups for weight in group["params"]}
-
-    left_out = set(model.parameters()) - weights_of(optimizer)
-    if left_out and any_alive(torch.optim.Optimizer, lambda other: weights_of(other) & left_out):
-        raise UsageError(
-            "the task has made a second optimizer, whose state no snapshot would hold. Give one "
-            f"optimizer several groups. {TWO_OF_THEM}"
         )
 
 

@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 from torch.distributed import rpc
 
-from ..runtime.causes import TIMED_OUT
 from ..runtime.collectives import gloo_group
 from ..runtime.errors import fail
 
@@ -17,7 +16,7 @@ SECONDS_TO_SHUT_DOWN = 20
 A_YEAR = 365 * 24 * 3600
 
 
-def beat(group: dist.ProcessGroup, finished: threading.Event, timeout: float) -> None:
+def beat(group: dist.ProcessGroup, finished: threading.Event) -> None:
     """Tell every peer whether this process has finished, and hear the same, until all have.
 
     A dead process's sockets close, so death shows at once. Mere silence gets the whole timeout,
@@ -39,14 +38,7 @@ def beat(group: dist.ProcessGroup, finished: threading.Event, timeout: float) ->
                 assert message is not None
                 message.wait()
         except RuntimeError as error:
-            if TIMED_OUT.search(str(error)):
-                cause = (
-                    f"waited {timeout:g} s for a sign of life from rank {peer}. Check it, or "
-                    "raise --timeout."
-                )
-            else:
-                cause = f"lost rank {peer}, whose log gives the cause. Run the command again."
-            fail(f"rank {me} {cause}", secondary=True)
+            fail(f"rank {me} lost rank {peer}: {error}", secondary=True)
 
 
 @contextmanager
@@ -59,7 +51,7 @@ def watching_peers(timeout: float) -> Iterator[dist.ProcessGroup]:
     finished = threading.Event()
     group = gloo_group(timeout)
     everyone = gloo_group(A_YEAR)
-    heart = threading.Thread(target=beat, args=(group, finished, timeout), daemon=True)
+    heart = threading.Thread(target=beat, args=(group, finished), daemon=True)
     heart.start()
     yield everyone
     finished.set()

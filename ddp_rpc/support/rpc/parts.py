@@ -4,17 +4,14 @@ DistributedOptimizer has no state_dict, and would apply each trainer's gradient 
 worker keeps an ordinary optimizer in its Part, and DistributedOptimizer is given a proxy for it.
 """
 
-import functools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.distributed import rpc
 
-from ..runtime import feed_watchdog
-from ..runtime.tensors import on_cpu
-from ..saving.transfer import pieces
+from ..runtime import on_cpu
 from .job import published
 
 # It warns that a proxy holds the GIL while it steps. Here there is only one step at a time.
@@ -99,64 +96,20 @@ def own_module() -> torch.nn.Module:
     return published().module
 
 
-def own_state() -> tuple[dict[str, Any], dict[str, Any]]:
-    weights, states = on_cpu(published().state()).values()
-    return weights, states
+def own_state() -> dict[str, Any]:
+    return on_cpu(published().state())
 
 
-def own_outline() -> list[tuple[tuple[str, ...], torch.Size, torch.dtype]]:
-    return [(path, tensor.shape, tensor.dtype) for path, tensor in by_path(published().state())]
+def joined(shards: list[Any]) -> Any:
+    """Merge dicts by key, and tensors by row. A count of steps is the same in every shard."""
+    first = shards[0]
+    if isinstance(first, dict):
+        keys = dict.fromkeys(key for shard in shards for key in shard)
+        return {key: joined([shard[key] for shard in shards if key in shard]) for key in keys}
+    return torch.cat(shards) if len(shards) > 1 and first.dim() else first
 
 
-def own_rows(path: tuple[str, ...], rows: Any) -> torch.Tensor:
-    # A copy, because RPC would send a view together with all that is behind it.
-    return dict(by_path(published().state()))[path][rows].to("cpu", copy=True)
-
-
-def by_path(
-    value: Any, path: tuple[str, ...] = ()
-) -> Iterator[tuple[tuple[str, ...], torch.Tensor]]:
-    if isinstance(value, torch.Tensor):
-        yield path, value
-    for key, item in value.items() if isinstance(value, dict) else ():
-        yield from by_path(item, (*path, key))
-
-
-def collect_state(
-    workers: Sequence[str], weights_only: bool = False
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The whole model's weights, and the optimizers' state by parameter name.
-
-    Shards are joined in order.
-
-    They come a piece at a time, so that this process holds the state once, and the others no copy
-    of theirs.
-    """
-    shards: dict[tuple[str, ...], list[Any]] = {}
-    for worker in workers:
-        for path, shape, dtype in rpc.rpc_sync(worker, own_outline):
-            if path[0] == "MODEL_STATE" or not weights_only:
-                shards.setdefault(path, []).append((worker, shape, dtype))
-    state: dict[str, Any] = {"MODEL_STATE": {}, "OPTIMIZER_STATE": {}}
-    for path, held in shards.items():
-        place = functools.reduce(lambda outer, key: outer.setdefault(key, {}), path[:-1], state)
-        place[path[-1]] = fetch(path, held)
-    weights, states = state.values()
-    return weights, {name: {} for name in weights} | states
-
-
-def fetch(path: tuple[str, ...], held: list[Any]) -> torch.Tensor:
-    worker, shape, dtype = held[0]
-    if not shape:
-        return rpc.rpc_sync(worker, own_rows, args=(path, ...))
-    lengths = [shape[0] for _, shape, _ in held]
-    whole = torch.empty(sum(lengths), *shape[1:], dtype=dtype)
-    for (worker, _, _), shard in zip(held, whole.split(lengths), strict=True):
-        start = 0
-        for piece in pieces(shard, like=shard):
-            piece.copy_(
-                rpc.rpc_sync(worker, own_rows, args=(path, slice(start, start + len(piece))))
-            )
-            start += len(piece)
-            feed_watchdog()
-    return whole
+def collect_state(workers: Sequence[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The whole model's weights, and the optimizers' state by parameter name."""
+    state = joined([rpc.rpc_sync(worker, own_state) for worker in workers])
+    return state["MODEL_STATE"], state["OPTIMIZER_STATE"]

@@ -5,7 +5,7 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from multiprocessing import resource_tracker
 from typing import Any
@@ -18,10 +18,12 @@ from .watchdog import GRACE, Watchdog
 STOP_SIGNALS = [
     getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)
 ]
+if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As by nohup.
+    STOP_SIGNALS.append(signal.SIGHUP)
 
 
 def in_workers(
-    batches: Dataset, rows: list[list[int]], workers: int, pin_memory: bool, timeout: float
+    batches: Dataset, rows: Iterable[Any], workers: int, pin_memory: bool, timeout: float
 ) -> Iterator[Any]:
     """`batches[row]` for each row, fetched ahead in other processes."""
     handled = [number for number in STOP_SIGNALS if callable(signal.getsignal(number))]

@@ -3,22 +3,19 @@
 It also reads CSV columns and .npz arrays, and recognises a Dataset again when a job resumes.
 """
 
-from .. import old_names
 from .arrays import read_arrays
 from .columns import read_columns
-from .fingerprint import of_checksum
+from .fingerprint import difference, of_checksum
 from .loading import load_batch, load_batches
 from .shuffle import require_a_full_batch, shuffled_batches
+from .sources import remember
 from .summary import listed, say_classes
 from .task_data import Data
 from .task_results import (
     PerSample,
     add_up,
-    check_losses,
     check_model,
     check_optimizer,
     join_samples,
     losses_and_counts,
 )
-
-__getattr__ = old_names.of_module("data")  # Keeps the names of an earlier release importable.

@@ -12,8 +12,8 @@ from ..runtime import UsageError
 from .fingerprint import fingerprint
 from .loading import Batch, load_batches
 from .shuffle import require_a_full_batch, shuffled_batches
+from .sources import checksums_by_split
 from .task_results import add_up, join_samples
-from .task_results import check_losses as check_losses
 
 
 class Data:
@@ -107,9 +107,12 @@ class Data:
         plain_row(scores)
         return scores
 
-    def fingerprints(self, workers: int, timeout: float = 300) -> dict[str, Any]:
-        train = fingerprint(self.train, workers, self.weights, timeout)
-        return {"train": train, "test": fingerprint(self.test, workers, timeout=timeout)}
+    def fingerprints(self, args: Namespace) -> dict[str, Any]:
+        """Call on every rank, once --out is claimed."""
+        checksums = checksums_by_split(args)
+        train = fingerprint(self.train, args, self.weights) | {"checksums": checksums["train"]}
+        test = fingerprint(self.test, args) | {"checksums": checksums["test"]}
+        return {"train": train, "test": test}
 
 
 def map_style(dataset: Any, name: str) -> Any:

@@ -1,11 +1,10 @@
 """Keep the weights of the best epoch in best.pt, and tell when a job has stopped getting better."""
 
-import itertools
 from pathlib import Path
 from typing import Any
 
 from ..runtime import Parser, Percent, UsageError, count, say
-from ..runtime.files import add_name, cannot_write, checksum
+from ..runtime.files import cannot_write, checksum, record_of
 from .progress import Progress
 from .run_directory import RunDirectory
 
@@ -64,15 +63,7 @@ class Best:
         """Only the file that we chose by this goal is known to be worse. Any other is kept."""
         try:
             if path.exists() and self.state.get("file") != [self.goal, checksum(path).decode()]:
-                names = (
-                    path.with_name(f"best.earlier-{number}.pt") for number in itertools.count(1)
-                )
-                kept = next(name for name in names if not name.exists())
-                add_name(path, kept)
-                say(
-                    f"note: {path} may be the better model, or better by another score. It is "
-                    f"kept as {kept}."
-                )
+                record_of(path).unlink(missing_ok=True)
             self.out.save_checkpoint(weights, path.name)
             self.state["file"] = [self.goal, checksum(path).decode()]
         except OSError as error:

@@ -2,18 +2,13 @@
 
 import math
 import time
-import weakref
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.optim.lr_scheduler import LRScheduler
 
 from ..runtime import UsageError
-from ..runtime.objects import any_alive
-
-_without_scheduler: weakref.WeakSet[Any] = weakref.WeakSet()  # Optimizers that were looked into.
 
 
 @dataclass
@@ -82,16 +77,6 @@ def as_built(group: dict[str, Any]) -> dict[str, Any]:
     return group["as_built"]
 
 
-def has_scheduler(optimizer: torch.optim.Optimizer) -> bool:
-    """ReduceLROnPlateau leaves no mark on an optimizer until it first lowers the rate."""
-    if optimizer in _without_scheduler:
-        return False
-    if any_alive(LRScheduler, lambda each: getattr(each, "optimizer", None) is optimizer):
-        return True
-    _without_scheduler.add(optimizer)
-    return False
-
-
 def scale_learning_rates(optimizer: torch.optim.Optimizer, factor: float) -> None:
     """Set each group's rate to `factor` times the one that it was built with.
 
@@ -105,7 +90,7 @@ def scale_learning_rates(optimizer: torch.optim.Optimizer, factor: float) -> Non
         )
     for group in optimizer.param_groups:
         was_changed = group.get("scaled_lr", group["lr"]) != group["lr"]
-        if "initial_lr" in group or was_changed or has_scheduler(optimizer):
+        if "initial_lr" in group or was_changed:
             raise UsageError(
                 "a scheduler, or other code, also sets the learning rate, and would be "
                 "overwritten. Put its curve in the task's schedule(). For a rate that follows a "

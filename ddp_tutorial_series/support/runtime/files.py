@@ -2,11 +2,13 @@
 
 import contextlib
 import errno
+import itertools
 import json
 import os
 import pickle
 import shutil
 import sys
+import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
@@ -15,10 +17,11 @@ from typing import IO, Any
 
 import torch
 
-from .causes import is_out_of_memory
 from .errors import UsageError
-from .printing import note
-from .tensors import on_cpu
+from .printing import note, say
+from .tensors import map_tensors, on_cpu
+
+CHECKSUMS = ".checksums"  # A directory in --out.
 
 
 class Damaged(UsageError):
@@ -59,6 +62,30 @@ def replacing(path: Path, keep_as: Path | None = None) -> Iterator[IO[bytes]]:
             os.fsync(directory)
         finally:
             os.close(directory)
+
+
+def record_of(path: Path) -> Path:
+    return path.parent / CHECKSUMS / path.name
+
+
+@contextlib.contextmanager
+def replacing_result(path: Path) -> Iterator[IO[bytes]]:
+    """As `replacing`, but a file that is not as we left it is kept under another name."""
+    record = record_of(path)
+    with replacing(path) as file:
+        yield file
+        file.flush()
+        new = checksum(Path(file.name))
+        old = checksum(path) if path.exists() else new
+        ours = record.read_bytes() if record.exists() else b""
+        if old != new and old not in ours:
+            names = (path.with_stem(f"{path.stem}.earlier-{n}") for n in itertools.count(1))
+            kept = next(name for name in names if not os.path.lexists(name))
+            add_name(path, kept)
+            say(f"note: this run did not leave {path} as it is. It is kept as {kept}.")
+            old = new
+        record.parent.mkdir(exist_ok=True)
+        write_atomically(record, old + new)  # Both, because a kill may come before the rename.
 
 
 def add_name(path: Path, name: Path) -> None:
@@ -108,33 +135,52 @@ def save_tensors(path: Path, value: dict[str, Any], keep_as: Path | None = None)
         torch.save(on_cpu(value), file)
 
 
+def save_weights(path: Path, weights: dict[str, Any]) -> None:
+    with replacing_result(path) as file:
+        torch.save(map_tensors(torch.Tensor.contiguous, on_cpu(weights)), file)
+
+
+def is_whole_archive(file: IO[bytes]) -> bool:
+    """torch.load skips the archive's checksums, and would accept weights with flipped bits."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            return archive.testzip() is None
+    except MemoryError:
+        raise
+    except Exception as error:  # Damage can surface as nearly any exception, and as EINVAL.
+        if getattr(error, "errno", None) not in (None, errno.EINVAL):
+            raise
+        return False
+
+
 def load_tensors(path: Path, fix: str, mapped: bool = False) -> Any:
     """If `mapped`, the tensors stay in the file until they are read."""
-    whole = False
     try:
-        # torch.load skips the archive's checksums, and would accept weights with flipped bits.
-        with open(path, "rb") as file, zipfile.ZipFile(file) as archive:
-            whole = archive.testzip() is None
-        if whole:
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
-    except Exception as error:  # Damage can surface as nearly any exception.
-        if is_out_of_memory(error):
-            raise UsageError(
-                f"there is not enough memory to load {path}, of {path.stat().st_size / 1e6:,.0f} "
-                "MB. Keep the file, and run this again with more memory or fewer processes on "
-                "the node."
-            ) from error
-        # Damage causes EINVAL.
-        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
-            advice = (
-                fix
-                if error.errno in (errno.ENOENT, errno.EISDIR)
-                else "Fix that, and run this again."
-            )
-            raise UsageError(f"cannot read {path}: {error.strerror}. {advice}") from error
-        if whole and isinstance(error, pickle.UnpicklingError):
-            raise UsageError(f"{path} was not written by these examples. {fix}") from error
-    raise Damaged(f"{path} is damaged, or was not written by these examples. {fix}")
+        with open(path, "rb") as file:
+            if not is_whole_archive(file):
+                raise Damaged(f"{path} is damaged, or was not written by these examples. {fix}")
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+    except (FileNotFoundError, IsADirectoryError) as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}. {fix}") from error
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}. Fix that first.") from error
+    except pickle.UnpicklingError as error:
+        raise UsageError(f"{path} was not written by these examples. {fix}") from error
+
+
+def claim(out: Path) -> IO[bytes]:
+    """Keep other jobs out of a directory, for as long as the file that is returned stays open."""
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        held = lock(out / ".lock", wait=False)
+        tempfile.TemporaryFile(dir=out).close()
+    except OSError as error:
+        raise UsageError(
+            f"cannot write to {out}: {error.strerror}. Choose another --out."
+        ) from error
+    if held is None:
+        raise UsageError(f"another job is writing to {out}. Wait for it, or choose another --out.")
+    return held
 
 
 def lock(path: Path, wait: bool) -> IO[bytes] | None:

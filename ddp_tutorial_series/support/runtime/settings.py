@@ -4,7 +4,9 @@ import json
 from argparse import Namespace
 from typing import Any
 
-from .errors import RULES, UsageError
+from .errors import UsageError
+
+RULES = "_rules"  # Where, in the parsed arguments, Parser leaves what was declared about the flags.
 
 
 def recorded(args: Namespace) -> dict[str, Any]:

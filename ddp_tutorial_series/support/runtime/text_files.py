@@ -1,4 +1,4 @@
-"""Read a text file however it was saved."""
+"""Read a text file: UTF-8 or a named encoding, gzipped or not, with any line ends."""
 
 import codecs
 import gzip
@@ -12,20 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from .errors import UsageError
-from .limits import require_memory
-from .printing import note
 
 LARGEST = 4 << 30
 LONGEST_LINE = 50_000_000
-ENCODINGS = "--encoding cp1252 (Western), gb18030 (Chinese) or shift_jis (Japanese)"
-# UTF-32 comes first, because one of its marks begins with one of UTF-16's.
-MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
+ENCODINGS = "--encoding cp1252 (Western), utf-16, gb18030 (Chinese) or shift_jis (Japanese)"
 
 
 class ByteFile:
@@ -65,13 +55,9 @@ class ByteFile:
 
 
 class TextFile(ByteFile):
-    """Lines with plain line feeds and composed accents, read anew for each loop over them.
+    """Lines with plain line feeds and composed accents, read anew for each loop over them."""
 
-    A byte-order mark outranks `encoding`. With `or_windows`, a file that has no trace of UTF-8 is
-    read as Windows-1252, as Excel saves it.
-    """
-
-    def __init__(self, path: Path, encoding: str | None, or_windows: bool = False) -> None:
+    def __init__(self, path: Path, encoding: str | None) -> None:
         super().__init__(path)
         with self.open_bytes() as file:
             start = file.read(8)
@@ -81,23 +67,13 @@ class TextFile(ByteFile):
             )
         # First, because gzip can hold a thousand times its size.
         self.size = sum(map(len, self.chunks()))
-        encoding = next((name for mark, name in MARKS.items() if start.startswith(mark)), encoding)
         try:
             b"\0\0\0\0".decode(encoding or "utf-8")
         except LookupError as error:
             raise UsageError(
                 f"--encoding {encoding} is unknown. Try utf-8, utf-16-le or cp1252."
             ) from error
-        try:
-            self.check(encoding or "utf-8")
-        except NotDecodable:
-            if encoding or not or_windows or not all(map(may_be_windows, self.chunks())):
-                raise
-            self.check("cp1252")
-            note(
-                f"{path} is not UTF-8, so it is read as Windows-1252. If that is wrong, give "
-                f"{ENCODINGS}."
-            )
+        self.check(encoding or "utf-8")
 
     def check(self, encoding: str) -> None:
         """Decode it all, and count its lines."""
@@ -113,7 +89,7 @@ class TextFile(ByteFile):
                 rest = getattr(error, "object", chunk)
                 start = getattr(error, "start", 0)
                 line = self.lines + rest[:start].count(b"\n")
-                raise NotDecodable(
+                raise UsageError(
                     f"{self.path} is not valid {encoding.replace('utf', 'UTF')} at byte "
                     f"{done - len(rest) + start} (line {line}). Name its encoding, such as "
                     f"{ENCODINGS}."
@@ -144,25 +120,16 @@ class TextFile(ByteFile):
                 yield tidied(piece + text.readline(characters))
 
 
-class NotDecodable(UsageError):
-    pass
-
-
-def may_be_windows(chunk: bytes) -> bool:
-    return (
-        "\ufffd" not in chunk.decode("cp1252", errors="replace")
-        and chunk.decode(errors="ignore").isascii()
-    )
-
-
 def tidied(text: str) -> str:
-    """Joined files have marks in the middle, and some DOS programs end a file with Ctrl-Z."""
+    """Drop byte-order marks, which joined files have in the middle too.
+
+    Also, some DOS programs end a file with Ctrl-Z.
+    """
     return unicodedata.normalize("NFC", text.replace("\ufeff", "").removesuffix("\x1a"))
 
 
-def read_text(path: Path, encoding: str | None, or_windows: bool = False) -> str:
+def read_text(path: Path, encoding: str | None) -> str:
     """All of a TextFile at once."""
-    source = TextFile(path, encoding, or_windows)
-    require_memory(3 * source.size, f"reading {path}", "Give a part of it.")
+    source = TextFile(path, encoding)
     with source.open_bytes() as file:
         return tidied(io.TextIOWrapper(file, source.encoding).read())

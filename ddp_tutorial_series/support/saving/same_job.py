@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..data.fingerprint import difference
+from ..data.fingerprint import ITEMS, difference
 from ..reporting import RunDirectory, earlier_facts
 from ..runtime import UsageError
 from ..runtime.settings import changes_since
@@ -40,10 +40,10 @@ def compare(
         notes.append(
             f"the held-out data has changed ({changed['test']}), so scores may not compare."
         )
-    if not changed and not (data and snapshot["DATA"]):
-        notes.append(
-            "the snapshot has no fingerprint, so it cannot tell whether the data is the same."
-        )
+    if "train" in fingerprints and "samples" not in saved.get("train", {}):
+        notes.append("an earlier version saved this, so not all of its data could be compared.")
+    elif "train" in fingerprints and not (data or fingerprints["train"]["checksums"]):
+        notes.append(f"the data was compared by its length and {ITEMS} samples.")
     return notes
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from ..runtime import UsageError, require_memory, say
+from ..runtime import UsageError, say
 from .image_data import ImageData, InMemory
 from .image_layout import is_hidden
 
@@ -79,7 +79,6 @@ def read_idx(path: Path) -> torch.Tensor:
                         f"{path} holds {claimed:,} bytes, and the limit for a gzipped file is 4 "
                         "GiB. If it is what you expect, unzip it."
                     )
-                require_memory(claimed, f"reading {path}", "Save the images in class folders.")
                 while len(content) <= claimed and (chunk := file.read(1 << 20)):
                     content += chunk
     except (EOFError, zlib.error, gzip.BadGzipFile, struct.error) as error:
@@ -117,9 +116,8 @@ def read_split(directory: Path, split: str) -> InMemory:
 def class_names(directory: Path, classes: int) -> list[str]:
     """IDX files have only numbers. Names come from classes.txt beside them, one a line."""
     if (path := directory / "classes.txt").is_file():
-        raw = path.read_bytes()
         try:
-            text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+            text = path.read_text("utf-8-sig")
         except UnicodeError as error:
             raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
         names = [line.strip() for line in text.splitlines() if line.strip()]

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from .errors import RULES, fail
+from .errors import fail
+from .settings import RULES
 
 SAMPLE_DATA = Path(__file__).resolve().parents[2] / "sample_data"
 
@@ -75,7 +76,7 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, description: str | None) -> None:
         self.rules: dict[str, list[str]] = {"may_change": [], "per_node": [], "positional": []}
-        self.rules["uses_memory"] = []
+        self.memory_flags: list[str] = []
         self.rates: dict[str, float] = {}
         super().__init__(description=description, formatter_class=Formatter, allow_abbrev=False)
 
@@ -111,8 +112,9 @@ class Parser(argparse.ArgumentParser):
         self.rules["per_node"] += names
 
     def uses_memory(self, *names: str) -> None:
-        """Running out of memory will advise lowering these."""
-        self.rules["uses_memory"] += names
+        """--help ends with the advice to lower these."""
+        self.memory_flags += [f"--{name}" for name in names]
+        self.epilog = f"If memory runs out, lower {' or '.join(self.memory_flags)}."
 
     def add_device(self) -> None:
         self.add_argument("--device", default="auto", help="auto, cpu, or a type of accelerator")

@@ -31,7 +31,7 @@ FOR_EVER = timedelta(days=3650)
 
 
 class StopVote:
-    """Once one is made, SIGTERM, SIGINT and SIGUSR1 no longer end the process.
+    """Once one is made, SIGTERM, SIGINT, SIGUSR1 and SIGHUP no longer end the process.
 
     They start a vote.
     """

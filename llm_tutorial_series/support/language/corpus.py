@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..runtime import TextFile, UsageError
-from ..runtime.text_files import LONGEST_LINE, MARKS, ByteFile, tidied
+from ..runtime.text_files import LONGEST_LINE, ByteFile, tidied
 
 LARGEST = 1 << 40
 PART_SIZES = (1 << 18, 1 << 23)  # The least and most characters that a part aims at.
@@ -77,8 +77,7 @@ class Corpus(ByteFile):
             file.seek(0)
             if start.startswith((b"PAR1\x15", b"ARROW1\0")) or self.path.suffix == ".arrow":
                 raise not_for_this_series(self.path, "a Parquet or Arrow table")
-            marked = [name for mark, name in MARKS.items() if start.startswith(mark)]
-            yield io.TextIOWrapper(file, marked[0] if marked else self.encoding or "utf-8")
+            yield io.TextIOWrapper(file, self.encoding or "utf-8")
 
     def scan(self) -> tuple[str, list[Part]]:
         """The kind of file, and its parts, from one reading."""

@@ -1,4 +1,4 @@
-"""How an earlier release tokenised, for its programs and its snapshots. Skip it when reading."""
+"""How an earlier release tokenised, to recognise its snapshots' data. Skip it when reading."""
 
 import functools
 import hashlib
@@ -18,7 +18,7 @@ from ..runtime.files import checksum, lock, replacing
 from .layouts import Layout
 from .llama_config import PRESETS, read_json
 from .model_source import COMPANIONS, locate
-from .sequences import Sequences, all_of, describe_split, hold_out
+from .sequences import Sequences, all_of, hold_out
 from .stored_tokens import append_checksum, checksum_of, lengths_of
 from .tokenizer_settings import optional_json
 from .tokenizing import Bytes, Pretrained
@@ -223,15 +223,6 @@ def split_text(
 
 def released_fact(text: Sequences) -> str:
     return f"{text.tokens} tokens, crc {text.file.checksum}"
-
-
-def load_text(
-    tokenizer: Bytes, layout: Layout, device: torch.device, args: Namespace
-) -> tuple[Sequences, Sequences, dict[str, Any]]:
-    train, test = split_text(tokenizer, layout, device, args)
-    describe_split(train, test, args.data, args.test_data)
-    facts = {"data": released_fact(train), "held_out": released_fact(test)}
-    return train, test, facts | {"tokenizer": tokenizer.name}
 
 
 def todays_fact(text: Sequences) -> str:

@@ -24,7 +24,7 @@ class Batch(NamedTuple):
     # This rank's inputs and targets, in --accumulate parts.
     pieces: list[tuple[torch.Tensor, torch.Tensor]]
     tokens: int  # The targets that count, on all ranks together.
-    shares: int  # The data-parallel size, under the name that it was released with.
+    shares: int  # The data-parallel size.
     device: torch.device
 
     @property

@@ -1,4 +1,4 @@
-"""End a failed process: one line for a mistake or a lost peer, and a traceback for a bug."""
+"""End a failed process: one line for a mistake, and a traceback for anything else."""
 
 import builtins
 import contextlib
@@ -18,12 +18,9 @@ from typing import NoReturn, ParamSpec, TypeVar
 
 import torch.multiprocessing as mp
 
-from .causes import ended_by, explain, lost_peer
-
 P = ParamSpec("P")
 T = TypeVar("T")
 
-RULES = "_rules"  # Where, in the parsed arguments, Parser leaves what was declared about the flags.
 # Never released: if several threads end the process, only the first one prints why.
 exit_lock = threading.Lock()
 
@@ -60,20 +57,21 @@ def restore_default(number: int) -> None:
         signal.signal(number, signal.SIG_DFL)
 
 
-def fail(message: str, status: int = 1, secondary: bool = False) -> NoReturn:
-    """Print one `error:` line for the node, and exit.
-
-    A launcher ends the other workers when one exits. So a worker that may only be repeating local
-    rank 0, or whose trouble is `secondary` to another's, waits and is usually ended first.
+def wait_for_turn(seconds: float) -> None:
+    """A launcher ends the other workers when one exits. So one whose trouble may only follow from
+    another's waits, and is usually ended before it prints.
     """
     if not in_notebook():
         exit_lock.acquire()
     if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
         restore_default(signal.SIGTERM)
-        if secondary:
-            time.sleep(1)
-        if int(os.environ.get("LOCAL_RANK", 0)) > 0:
-            time.sleep(4)
+        time.sleep(seconds)
+
+
+def fail(message: str, status: int = 1, secondary: bool = False) -> NoReturn:
+    """Print one `error:` line for the node, and exit. `secondary`: another rank is the cause."""
+    seconds = 4 if int(os.environ.get("LOCAL_RANK", 0)) > 0 else 0
+    wait_for_turn(seconds + 1 if secondary else seconds)
     line = f"error: {' '.join(message.splitlines())}"
     sys.stderr.write(f"{line}\n")
     tell_torchrun(line)
@@ -110,21 +108,14 @@ def one_line_errors(function: Callable[P, T]) -> Callable[P, T]:
             exit_now(130)
         except mp.ProcessExitedException as error:
             if error.signal_name:
-                fail(ended_by(error.error_index, error.signal_name))
+                fail(f"{error}. Run the command again.")
             exit_now(error.exit_code)  # The worker has said why.
         except Exception as error:
             if isinstance(error, BrokenPipeError) and stdout_is_closed():
                 os._exit(141)  # Whoever read our output, such as `head`, has had enough.
-            if message := lost_peer(error):
-                fail(message, secondary=True)
-            flags = [
-                name for given in args for name in getattr(given, RULES, {}).get("uses_memory", [])
-            ]
-            if message := explain(error, flags):
-                fail(message)
             if in_notebook():
                 raise
-            exit_lock.acquire()
+            wait_for_turn(1)
             traceback.print_exc()
             tell_torchrun(f"{type(error).__name__}, whose traceback is above: {str(error)[:300]!r}")
             exit_now(1)

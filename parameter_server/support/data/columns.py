@@ -2,10 +2,12 @@
 
 import csv
 import io
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
 from ..runtime import UsageError, read_text
+from .sources import remember
 
 
 def read_columns(
@@ -39,6 +41,10 @@ def read_columns(
         ) from error
     if not rows:
         raise UsageError(f"{path} has a header and no rows. Give a table that has some.")
+    checksum = 0
+    for row in rows:
+        checksum = zlib.crc32(ascii(row).encode(), checksum)
+    remember(path, checksum)
     return rows
 
 

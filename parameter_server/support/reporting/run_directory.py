@@ -6,7 +6,6 @@ import math
 import os
 import platform
 import sys
-import tempfile
 import uuid
 from argparse import Namespace
 from collections.abc import Callable, Iterable
@@ -17,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from ..runtime import UsageError, gather, is_json_with, not_ours, say, write_atomically
-from ..runtime.files import add_name, cannot_write, lock, save_tensors
+from ..runtime.files import add_name, cannot_write, claim, save_weights
 from ..runtime.printing import survive_closed_output
 from ..runtime.settings import recorded
 from .divergence import GOOD_SNAPSHOT, Divergence
@@ -90,18 +89,7 @@ class RunDirectory:
         self.resumed = self.damaged = self._begun = False
         if not writer:
             return
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = lock(self.path / ".lock", wait=False)
-            tempfile.TemporaryFile(dir=self.path).close()
-        except OSError as error:
-            raise UsageError(
-                f"cannot write to {self.path}: {error.strerror}. Choose another --out."
-            ) from error
-        if self._lock is None:
-            raise UsageError(
-                f"another job is writing to {self.path}. Wait for it, or choose another --out."
-            )
+        self._lock = claim(self.path)
         if not (self.path / "snapshot.pt").exists():
             self._require_own_results()
         elif not resumes:
@@ -179,11 +167,7 @@ class RunDirectory:
             require_finite([], weights, self.divergence.advice)
             if not self.resumed:
                 self.begin(Progress())
-            plain = {
-                k: w.cpu().contiguous() if isinstance(w, torch.Tensor) else w
-                for k, w in weights.items()
-            }
-            save_tensors(self.path / name, plain)
+            save_weights(self.path / name, weights)
             self.divergence.warn(again=True)  # A job's last lines are the ones that get read.
 
 

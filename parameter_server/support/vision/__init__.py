@@ -5,7 +5,7 @@ only the functions that need it do.
 """
 
 from .image_data import ImageData
-from .image_files import read_image
+from .image_files import as_seen, read_image
 from .image_predictions import classify_images
 from .images import add_data_arguments, add_image_arguments, load_images
 from .models import MODELS, build_model, build_optimizer, set_learning_rate

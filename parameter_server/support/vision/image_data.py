@@ -49,7 +49,7 @@ class ImageData(Data):
     train: Any
     test: Any
     classes: list[str]
-    checksum: int = 0  # Lets a resume notice other data of the same size.
+    checksum: int  # Lets a resume notice other data of the same size.
     levels: dict[str, Any] = field(default_factory=dict)  # Of deep pixels: see pixel_levels.py.
 
     def __post_init__(self) -> None:
@@ -69,5 +69,4 @@ class ImageData(Data):
         }
         if self.levels:
             facts |= {"data": f"{summary}, {describe(self.levels)}", "levels": self.levels}
-        # No checksum means a user's own Datasets, in a script from an earlier release.
-        return facts if self.checksum else facts | {"fingerprints": self.fingerprints(workers=0)}
+        return facts

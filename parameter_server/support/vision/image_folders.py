@@ -13,7 +13,7 @@ from PIL import Image
 from torch.utils.data import Subset
 from torchvision.datasets import ImageFolder
 
-from ..data import listed
+from ..data import listed, remember
 from ..runtime import UsageError, say
 from .image_data import ImageData
 from .image_files import levels_of, open_image, read_image, require_readable
@@ -146,7 +146,9 @@ def load_folders(
     train.loader = functools.partial(read_image, shape=shape, levels=levels)
     listing = "\n".join(composed(Path(path).relative_to(train_root).as_posix()) for path in paths)
     checksum = zlib.crc32(listing.encode(errors="surrogateescape"))
+    remember("train", paths)
     if not test:
         return ImageData(*split_each_class(train, seed), names, checksum, levels)
+    remember("test", used[len(paths) :])
     test.loader = train.loader
     return ImageData(train, test, names, checksum, levels)

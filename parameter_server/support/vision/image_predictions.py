@@ -53,7 +53,7 @@ def classify_images(
         raise UsageError(f"--picture {args.picture} is one of the images. Give it another name.")
     if args.picture and len(paths) > MOST_TILES:
         raise UsageError(f"--picture can show {MOST_TILES} images, not {len(paths)}. Name fewer.")
-    as_csv = getattr(args, "csv", False)
+    as_csv = args.csv
     with_paths = not (args.probabilities or as_csv) and any(Path(name).is_dir() for name in inputs)
     for start in range(0, len(paths), BATCH_SIZE):
         batch = paths[start : start + BATCH_SIZE]

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch.utils.data import Subset
 
-from ..data import say_classes
+from ..data import remember, say_classes
 from ..reporting import earlier_facts
-from ..runtime import SAMPLE_DATA, Parser, UsageError, require_memory, say, up_to
+from ..runtime import SAMPLE_DATA, Parser, UsageError, say, up_to
 from .downloads import DOWNLOADS, download
 from .idx import find_idx, load_idx
 from .image_data import ImageData, InMemory
@@ -52,6 +52,9 @@ def add_image_arguments(parser: Parser) -> None:
 
 def load_images(args: Namespace) -> ImageData:
     data = read_data(args)
+    if isinstance(data.test, InMemory):
+        remember("train", data.checksum)
+        remember("test", data.test.checksum())
     parts = [f"{len(data.train)} + {len(data.test)} images of {'x'.join(map(str, data.shape))}"]
     say(" | ".join(filter(None, [*parts, describe(data.levels)])))
     say_classes(data.classes, labels_of(data.train), labels_of(data.test))
@@ -73,16 +76,14 @@ def read_data(args: Namespace) -> ImageData:
             f"--data {root} {'is not a directory' if root.exists() else 'does not exist'}. "
             f"Give a directory of IDX files or of class folders, or one of {', '.join(DOWNLOADS)}."
         )
-    # Apart, and stacked.
-    batch_bytes = 8 * getattr(args, "batch_size", 1) * (args.image_size or 0) ** 2
-    require_memory(batch_bytes, "a batch", "Lower --image_size or --batch_size.")
     try:
         if directory := find_idx(root):
             return load_idx(directory)
         from .image_folders import load_folders
 
-        check = getattr(args, "check_images", False)
-        return load_folders(root, args.image_size, args.seed, check, earlier_facts(args))
+        return load_folders(
+            root, args.image_size, args.seed, args.check_images, earlier_facts(args)
+        )
     except OSError as error:
         raise UsageError(
             f"cannot read {error.filename or root}: {error.strerror}. Check --data."

@@ -33,9 +33,7 @@ def load_batches(
     lists = [row.tolist() for row in rows]
     loader: Iterable[Batch] = map(seeded.__getitem__, lists)
     if args.workers and not in_memory(dataset):
-        loader = in_workers(
-            seeded, lists, args.workers, can_pin(device), getattr(args, "timeout", 300)
-        )
+        loader = in_workers(seeded, lists, args.workers, can_pin(device), args.timeout)
     yield from (delivered(batch, device) for batch in loader)
 
 

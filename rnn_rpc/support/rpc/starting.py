@@ -9,15 +9,13 @@ from argparse import Namespace
 
 import torch.distributed as dist
 
-from ..runtime import Parser, UsageError, count, number, require_memory, wait_until, whole
-from ..runtime.causes import ended_by
+from ..runtime import Parser, UsageError, count, number, wait_until, whole
 from ..runtime.launchers import require_joined_copies
 from ..runtime.network import is_loopback
 from ..runtime.process import PARENT, exit_with_parent
 from ..runtime.rendezvous import never_arrived
 from .status import require_rpc
 
-PROCESS_BYTES = 150e6  # The least that importing torch takes.
 _stores: list[dist.TCPStore] = []  # A store serves for as long as it is referenced.
 
 
@@ -85,7 +83,6 @@ def environment(
 
 
 def run_copies(world_size: int) -> int:
-    require_memory(world_size * PROCESS_BYTES, f"a job of {world_size} processes", "Start fewer.")
     port = serve_store("127.0.0.1", 0)
     workers = []
     try:
@@ -104,7 +101,8 @@ def run_copies(world_size: int) -> int:
         wait_until(settled, float("inf"))  # The workers' heartbeat bounds this wait.
         for rank, worker in enumerate(workers):
             if (worker.returncode or 0) < 0:
-                raise UsageError(ended_by(rank, signal.Signals(-worker.returncode).name))
+                name = signal.Signals(-worker.returncode).name
+                raise UsageError(f"rank {rank} was ended by {name}. Run the command again.")
         return max(worker.returncode or 0 for worker in workers)
     finally:
         for worker in workers:

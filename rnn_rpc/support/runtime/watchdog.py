@@ -7,7 +7,6 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from .causes import our_last_line
 from .errors import fail
 
 TICK = 0.5
@@ -52,11 +51,10 @@ def watchdog(timeout: float) -> Iterator[None]:
     watched = threading.get_ident()
 
     def trouble() -> str:
-        where = our_last_line(traceback.extract_stack(sys._current_frames()[watched]))
-        who = f"rank {os.environ.get('RANK', 0)}"
+        traceback.print_stack(sys._current_frames()[watched])
         return (
-            f"{who} has made no progress for {timeout:g} s, and is at {where}. Fix it, or raise "
-            "--timeout."
+            f"rank {os.environ.get('RANK', 0)} has made no progress for {timeout:g} s, at the line "
+            "above. Fix it, or raise --timeout."
         )
 
     _active.append(Watchdog(timeout + GRACE, trouble))

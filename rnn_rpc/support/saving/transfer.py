@@ -1,9 +1,6 @@
-"""Move a snapshot's tensors between one rank's file and the other ranks, a piece at a time."""
+"""Move a snapshot's tensors between one rank's file and the other ranks."""
 
-import ctypes
 import functools
-import mmap
-import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -17,8 +14,6 @@ from ..runtime import gather, map_tensors
 from ..runtime.collectives import cpu_group
 from ..runtime.files import cannot_write
 
-PIECE_BYTES = 8 << 20
-MADV_PAGEOUT = 21
 Snapshot = dict[str, Any]
 # The start of the parameter names that a rank owns, and which rows of those parameters. A third
 # entry is the start of names that it wants whole.
@@ -56,9 +51,7 @@ def send_parts(
         if rank == source:
             continue
         for tensor in tensors_of(portion):
-            for piece in pieces(tensor, like=tensor):
-                dist.send(piece.contiguous(), rank, group)
-                unmap(piece)
+            dist.send(tensor.contiguous(), rank, group)
     return stream(portions[source], outline[0], into, lambda _: None)
 
 
@@ -92,38 +85,19 @@ def room_for(outline: Any, offered: Any) -> Any:
     return map_tensors(lambda tensor: torch.empty_like(tensor, device="cpu"), outline)
 
 
-def pieces(tensor: torch.Tensor, like: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    if like.nbytes <= PIECE_BYTES:
-        return (tensor,)
-    return tensor.split(max(1, len(like) * PIECE_BYTES // like.nbytes))
-
-
 def stream(
     snapshot: Any, outline: Snapshot, into: Snapshot, move: Callable[[torch.Tensor], Any]
 ) -> Snapshot:
     """`snapshot` is None except on the source.
 
-    `move` sends a piece from there, and receives it elsewhere.
+    `move` sends a tensor from there, and receives it elsewhere.
     """
     filled = room_for(outline, into)
     for tensor, target in zip(tensors_of(snapshot or outline), tensors_of(filled), strict=True):
-        for piece, place in zip(
-            pieces(tensor, like=tensor), pieces(target, like=tensor), strict=True
-        ):
-            plain = piece.contiguous() if snapshot else torch.empty(piece.shape, dtype=piece.dtype)
-            move(plain)
-            place.copy_(plain)
-            if snapshot:
-                unmap(piece)
+        plain = tensor.contiguous() if snapshot else torch.empty(tensor.shape, dtype=tensor.dtype)
+        move(plain)
+        target.copy_(plain)
     return filled
-
-
-def unmap(piece: torch.Tensor) -> None:
-    """Release this part of the mapped file, or it counts as the process's memory to the end."""
-    if sys.platform == "linux" and piece.nbytes:
-        start = piece.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
-        length = ctypes.c_size_t(piece.data_ptr() + piece.nbytes - start)
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), length, MADV_PAGEOUT)
 
 
 def join_rows(shard: torch.Tensor, directory: Path, timeout: float) -> torch.Tensor:
@@ -134,21 +108,16 @@ def join_rows(shard: torch.Tensor, directory: Path, timeout: float) -> torch.Ten
     lengths = gather(len(shard), timeout)
     group = cpu_group(timeout)
     width = shard.shape[1]
-    rows = max(1, PIECE_BYTES // (4 * width))
     if dist.get_rank():
-        for piece in shard.split(rows):
-            dist.send(piece.cpu(), 0, group)
+        dist.send(shard.cpu(), 0, group)
         return shard
     try:
         with tempfile.TemporaryFile(dir=directory) as file:
-            for rank, length in enumerate(lengths):
-                for start in range(0, length, rows):
-                    piece = torch.empty(min(rows, length - start), width)
-                    if rank == 0:
-                        piece.copy_(shard[start : start + rows])
-                    else:
-                        dist.recv(piece, rank, group)
-                    file.write(piece.numpy().data)
+            file.write(shard.cpu().numpy().data)
+            for rank in range(1, len(lengths)):
+                rows = torch.empty(lengths[rank], width)
+                dist.recv(rows, rank, group)
+                file.write(rows.numpy().data)
             file.flush()
             return torch.from_numpy(np.memmap(file, np.float32, "r+", shape=(sum(lengths), width)))
     except OSError as error:
