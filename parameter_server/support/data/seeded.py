@@ -15,15 +15,12 @@ def torch_state() -> bytes:
     return torch.default_generator.get_state().numpy().tobytes()
 
 
-def numpy_state() -> Any:
-    state = np.random.get_state(legacy=False)["state"]
-    return [np.asarray(value).tobytes() if np.ndim(value) else value for value in state.values()]
-
-
+# To see whether a Dataset draws from NumPy. The usual generator's state is far slower to read.
+NUMPY_STAND_IN = np.random.PCG64()
 # For each library's global generator: how to seed it, and how to read its state.
 GENERATORS: dict[str, tuple[Callable[[int], Any], Callable[[], Any]]] = {
     "torch": (torch.default_generator.manual_seed, torch_state),
-    "numpy": (np.random.seed, numpy_state),
+    "numpy": (np.random.seed, lambda: NUMPY_STAND_IN.state),
     "python": (random.seed, random.getstate),
 }
 
@@ -46,27 +43,31 @@ class SampleBySample(Dataset):
         self.in_use: list[str] = []
 
     def __getitem__(self, indices: list[int]) -> Any:
-        unused = {
-            name: state() for name, (_, state) in GENERATORS.items() if name not in self.in_use
-        }
-        torch_before = unused.get("torch") or torch_state()
+        torch_before = torch.get_rng_state()
         try:
-            while True:
-                batch = self.collate(self.samples(indices))
-                if not (
-                    drawn := [
-                        name for name, before in unused.items() if GENERATORS[name][1]() != before
-                    ]
-                ):
-                    return batch
-                for name in drawn:  # That batch drew unseeded numbers, so it is made again.
-                    self.in_use.append(name)
-                    del unused[name]
+            batch, drawn = self.watched_batch(indices)
+            while drawn:  # That batch drew unseeded numbers, so it is made again.
+                self.in_use += drawn
+                batch, drawn = self.watched_batch(indices)
+            return batch
         except UsageError as error:
             return error  # Raised in a worker, it would arrive wrapped in a traceback.
         finally:
             if "torch" in self.in_use:  # Dropout draws from it too.
-                torch.set_rng_state(torch.frombuffer(bytearray(torch_before), dtype=torch.uint8))
+                torch.set_rng_state(torch_before)
+
+    def watched_batch(self, indices: list[int]) -> tuple[Any, list[str]]:
+        """With the generators that it drew from, and that are not yet seeded."""
+        readers = {name: read for name, (_, read) in GENERATORS.items() if name not in self.in_use}
+        before = {name: read() for name, read in readers.items()}
+        usual = np.random.get_bit_generator()
+        if "numpy" in readers:
+            np.random.set_bit_generator(NUMPY_STAND_IN)
+        try:
+            batch = self.collate(self.samples(indices))
+        finally:
+            np.random.set_bit_generator(usual)
+        return batch, [name for name, read in readers.items() if read() != before[name]]
 
     def samples(self, numbers: list[int]) -> Any:
         # A number past the length is a repeat: see shuffle.
