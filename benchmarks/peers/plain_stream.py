@@ -57,6 +57,7 @@ if __name__ == "__main__":
         loss.backward()
         optimizer.step()
         if step % args.eval_every == 0 and dist.get_rank() == 0:
+            print(f"step {step} | train loss {loss.item():.4g}", flush=True)
             with open(args.out / "metrics.jsonl", "a") as file:
                 print(json.dumps({"step": step, "train_loss": loss.item()}), file=file)
     dist.barrier()
