@@ -14,33 +14,29 @@ import torch.nn.functional as F
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.optim import Optimizer
 
-from features import UNSEEN, Split
+from features import Split
 from hybrid_model import classify
 from node_data import load_once_a_node
 from recipe import OPTIMIZERS, add_arguments
-from scores import Ranking
+from scores import Totals
 from sharded_model import ShardedModel
 from support.data import shuffled_batches
-from support.reporting import Progress, RunDirectory, StepLog
+from support.reporting import Progress, StepLog, print_layout
 from support.runtime import (
     Parser,
-    Percent,
-    announce,
     local_device,
-    map_tensors,
     one_line_errors,
-    process,
     restart_safe_store,
     seed_from,
+    set_up_process,
     torchrun_layout,
 )
-from support.saving import Snapshots, join_rows, throwaway_step
+from support.saving import RunDirectory, Snapshots, map_tensors, warming_up
+from support.shards import join_rows, load_shard
 
 
 def ddp_setup(device: torch.device, timeout: timedelta) -> None:
-    process.exit_with_launcher()
-    process.set_backend_environment()
-    process.tune_process_for_cpu(device)
+    set_up_process(device)
     # The device comes first: a group that is made before it would put every process on device 0.
     if device.type != "cpu":
         torch.accelerator.set_device_index(device.index)  # The index is the local rank.
@@ -89,36 +85,22 @@ def train(
 
 @torch.no_grad()
 def evaluate(model: ShardedModel, data: Split) -> dict[str, float]:
-    """Score every held-out row once. A label that training never saw is wrong, and adds no loss."""
+    """Score every held-out row once."""
     rank = dist.get_rank()
     world_size = dist.get_world_size()
     device = model.table.weight.device
-    loss_sum = torch.zeros((), device=device)
-    counts = torch.zeros(2, dtype=torch.int64, device=device)
     # Every look-up is a collective, so shards are padded to one length. Padding is not scored.
     padded_length = math.ceil(len(data) / world_size) * world_size
     shard = torch.arange(rank, padded_length, world_size)
-    ranking = Ranking()
+    totals = Totals()
     model.eval()
     for samples in shard.split(256):
         ids, offsets, labels = data.batch(samples.clamp(max=len(data) - 1))
         real = int((samples < len(data)).sum())
         sums = model.look_up(ids, offsets)
-        logits = classify(model.head, sums, offsets.to(device))[:real]
-        labels = labels[:real].to(device)
-        loss_sum += F.cross_entropy(logits, labels, ignore_index=UNSEEN, reduction="sum")
-        counts[0] += (logits.argmax(dim=1) == labels).sum()
-        counts[1] += real
-        ranking.add(logits, labels)
-    dist.all_reduce(loss_sum)
-    dist.all_reduce(counts)
-    correct, seen = counts.tolist()
-    return {
-        "test_loss": loss_sum.item() / seen,
-        "test_accuracy": Percent(correct / seen),
-        **ranking.scores(),
-        "test_count": seen,
-    }
+        logits = classify(model.head, sums, offsets.to(device))
+        totals.add(logits[:real], labels[:real])
+    return totals.scores()
 
 
 def own_state(model: ShardedModel, optimizer: Optimizer) -> dict[str, Any]:
@@ -146,25 +128,22 @@ def main(args: Namespace) -> None:
     local_rank, local_world_size = torchrun_layout()
     device = local_device(args.device, local_rank, local_world_size)
     ddp_setup(device, timedelta(seconds=args.timeout))
-    announce(device, args.batch_size * dist.get_world_size())
+    print_layout(device, args.batch_size * dist.get_world_size())
     # These checks are off by default, but PyTorch warns unless they are turned off explicitly.
     torch.sparse.check_sparse_tensor_invariants.disable()
 
     (train_data, test_data), facts = load_once_a_node(args)
     out = RunDirectory(args, facts, writer=dist.get_rank() == 0, resumes=True)
-    snapshots = Snapshots(out)
-    snapshots.require_one_job()
+    snapshots = Snapshots(out, {})
     model = ShardedModel(len(facts["classes"]), args).to(device)
     # Only the head is wrapped in DDP. Each rank has different rows of the table.
-    device_ids = None if device.type == "cpu" else [device.index]
-    head = DDP(model.head, device_ids=device_ids)
-    with throwaway_step(head):
+    head = DDP(model.head)
+    with warming_up(head):
         head(torch.zeros(1, args.embedding_dim, device=device)).sum().backward()
     optimizer = OPTIMIZERS[args.optimizer](model.parameters(), lr=args.lr)
 
     progress = Progress()
-    own_part = ("table.", model.rows, "head.")  # These rows of the table, and all of the head.
-    snapshot = snapshots.load_part(own_part, into=own_state(model, optimizer))
+    snapshot = load_shard(snapshots, own_state(model, optimizer), model.rows)
     if snapshot:
         model.load_state_dict(snapshot["MODEL_STATE"])
         names = [name for name, _ in model.named_parameters()]

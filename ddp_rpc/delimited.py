@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from support.runtime import UsageError, with_progress
+from support.runtime import UsageError
+from support.text import with_progress
 
 DELIMITERS = ",\t;|"
 LONGEST_CELL = 1_000_000

@@ -58,8 +58,8 @@ def earlier_run(args: Namespace) -> dict[str, Any]:
     if snapshot.with_name("run.json").exists():
         return read_run(snapshot.parent)
     try:
-        return {"without_numbers": "kinds" not in read_snapshot(snapshot, mapped=True)["SETTINGS"]}
-    except UsageError:  # The resume will say what is wrong with it.
+        return {"without_numbers": "kinds" not in read_snapshot(snapshot)["SETTINGS"]}
+    except (UsageError, RuntimeError):  # The resume will say what is wrong with it.
         return {}
 
 

@@ -20,8 +20,10 @@ from support.rpc import (
     own_module,
     publish,
     published,
+    reset_watchdog,
     role_device,
     rpc_options,
+    watchdog,
     watching_peers,
 )
 
@@ -35,33 +37,29 @@ import torch.nn.functional as F
 from torch.distributed import rpc
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from features import UNSEEN, Split
+from features import Split
 from hybrid_model import HybridModel, build_head, build_table, shard_rows
 from node_data import load_once_a_node
 from recipe import OPTIMIZERS, add_arguments
-from scores import Ranking
+from scores import Totals
 from support.data import shuffled_batches
-from support.reporting import Progress, RunDirectory, StepLog
+from support.reporting import Progress, StepLog
 from support.runtime import (
     Parser,
-    Percent,
     UsageError,
     count,
-    feed_watchdog,
     one_line_errors,
-    process,
     restart_safe_store,
     say,
     seed_from,
-    watchdog,
+    set_up_process,
 )
-from support.saving import Snapshots, throwaway_step
+from support.saving import RunDirectory, Snapshots, warming_up
+from support.shards import load_shard
 
 
 def rpc_setup(name: str, device: torch.device, timeout: timedelta) -> None:
-    process.exit_with_launcher()
-    process.set_backend_environment()
-    process.tune_process_for_cpu(device)
+    set_up_process(device)
     if device.type != "cpu":
         torch.accelerator.set_device_index(device.index)
     # The servers keep the table in main memory, so the group of everyone is a CPU group.
@@ -103,49 +101,34 @@ def train(
         dist.all_reduce(total, group=trainers)
         progress.advance(global_batch)
         log.add(total.item(), published().optimizer, global_batch)
+        reset_watchdog()
     progress.add_loss(log.take_loss())
     progress.trained = True
 
 
 @torch.no_grad()
 def evaluate(model: HybridModel, data: Split, trainers: dist.ProcessGroup) -> dict[str, float]:
-    """Score every held-out row once. A label that training never saw is wrong, and adds no loss."""
-    device = next(model.parameters()).device
-    loss_sum = torch.zeros((), device=device)
-    counts = torch.zeros(2, dtype=torch.int64, device=device)
-    ranking = Ranking()
+    """Score every held-out row once."""
+    totals = Totals()
     model.eval()
     own_samples = torch.arange(len(data))[trainers.rank() :: trainers.size()]
     for samples in own_samples.split(256):
         if len(samples):
             ids, offsets, labels = data.batch(samples)
-            logits = model(ids, offsets)
-            labels = labels.to(device)
-            loss_sum += F.cross_entropy(logits, labels, ignore_index=UNSEEN, reduction="sum")
-            counts[0] += (logits.argmax(dim=1) == labels).sum()
-            counts[1] += len(labels)
-            ranking.add(logits, labels)
-            feed_watchdog()
-    dist.all_reduce(loss_sum, group=trainers)
-    dist.all_reduce(counts, group=trainers)
-    correct, seen = counts.tolist()
-    return {
-        "test_loss": loss_sum.item() / seen,
-        "test_accuracy": Percent(correct / seen),
-        **ranking.scores(trainers),
-        "test_count": seen,
-    }
+            totals.add(model(ids, offsets), labels)
+            reset_watchdog()
+    return totals.scores(trainers)
 
 
 def build_part(
-    trainers: int, device: torch.device, results: RunDirectory, args: Namespace
+    trainers: int, device: torch.device, snapshots: Snapshots, args: Namespace
 ) -> Progress:
     """A trainer builds the head and a server its shard. Each takes its share of any snapshot."""
     if dist.get_rank() < trainers:
         name = "head"
         rows = slice(None)
         senders = 1  # DDP has averaged the gradients already.
-        module = build_head(len(results.facts["classes"]), args).to(device)
+        module = build_head(len(snapshots.out.facts["classes"]), args).to(device)
     else:
         rows = shard_rows(args.table_rows, args.servers)[dist.get_rank() - trainers]
         name = "table"
@@ -154,9 +137,7 @@ def build_part(
     optimizer = OPTIMIZERS[args.optimizer](module.parameters(), lr=args.lr)
     part = Part(name, module, optimizer, senders)
     publish(part)
-    snapshots = Snapshots(results)
-    snapshots.require_one_job()
-    if snapshot := snapshots.load_part((part.prefix, rows), into=part.state()):
+    if snapshot := load_shard(snapshots, part.state(), rows):
         part.load(snapshot)
         return snapshots.resume(snapshot, args.epochs)
     return Progress()
@@ -164,11 +145,12 @@ def build_part(
 
 def run_trainer(
     splits: list[Split],
-    results: RunDirectory,
+    snapshots: Snapshots,
     progress: Progress,
     trainers: dist.ProcessGroup,
     args: Namespace,
 ) -> None:
+    results = snapshots.out
     head = own_module()
     servers = [f"server{i}" for i in range(args.servers)]
     device = next(head.parameters()).device
@@ -180,15 +162,13 @@ def run_trainer(
     )
     # own_module returns the shard that the server has built, so all trainers get the same one.
     shards = [dist_nn.RemoteModule(f"{server}/cpu", own_module) for server in servers]  # type: ignore[arg-type]
-    device_ids = None if device.type == "cpu" else [device.index]
-    ddp_head = DDP(head, device_ids=device_ids, process_group=trainers)
-    with throwaway_step(ddp_head):
+    ddp_head = DDP(head, process_group=trainers)
+    with warming_up(ddp_head):
         ddp_head(torch.zeros(1, args.embedding_dim, device=device)).sum().backward()
     model = HybridModel(shards, args.table_rows, ddp_head)
     parameters = [rref for shard in shards for rref in shard.remote_parameters()]
     parameters += [rpc.RRef(parameter) for parameter in head.parameters()]
     optimizer = dist_optim.DistributedOptimizer(OptimizerProxy, parameters, trainer=trainers.rank())
-    snapshots = Snapshots(results)
 
     def save() -> None:
         # The others cannot change the table meanwhile: a step needs every trainer.
@@ -237,12 +217,13 @@ def main(args: Namespace) -> None:
     with watching_peers(args.timeout) as everyone:
         splits, facts = load_once_a_node(args, is_trainer)
         results = RunDirectory(args, facts, writer=rank == 0, resumes=True)
-        progress = build_part(args.trainers, device, results, args)
+        snapshots = Snapshots(results, {})
+        progress = build_part(args.trainers, device, snapshots, args)
         dist.barrier(everyone)
         if isinstance(trainers, dist.ProcessGroup):  # Only its members got a real group.
             # A trainer that is stuck in a loop still sends heartbeats, so its peers cannot tell.
             with watchdog(args.timeout):
-                run_trainer(splits, results, progress, trainers, args)
+                run_trainer(splits, snapshots, progress, trainers, args)
         # A server has no loop. Its RPC threads answer calls until the trainers have finished.
     dist.destroy_process_group()
 

@@ -13,8 +13,9 @@ import torch
 from features import Bags, spelling_of
 from hybrid_model import LocalModel
 from labels import meaning
-from support.reporting import RUN_HELP, add_output_arguments, class_lines, load_run, load_weights
+from support.reporting import add_output_arguments, class_lines
 from support.runtime import Parser, UsageError, one_line_errors, single_device
+from support.saving import load_run, load_weights
 from table import Table, add_format_arguments, open_table
 
 
@@ -68,7 +69,7 @@ def names_by_place(table: Table, run: dict[str, Any]) -> list[str]:
 
 def arguments() -> Parser:
     parser = Parser(__doc__)
-    parser.add_argument("run_dir", type=Path, help=RUN_HELP)
+    parser.add_argument("run_dir", type=Path, help="a run's --out, or a file in it such as best.pt")
     parser.add_argument("file", type=Path, help="a table with the run's feature columns")
     add_format_arguments(parser)
     add_output_arguments(parser)

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from kinds import KINDS, name_and_kind
-from support.runtime import SAMPLE_DATA, Once, Parser, count, up_to
+from support.runtime import SAMPLE_DATA, Once, Parser, count, fraction, up_to
 from table import add_format_arguments
 
 # Adam takes no sparse gradients.
@@ -35,11 +35,13 @@ def add_arguments(parser: Parser) -> None:
         "--table_rows", type=rows, default=2**17, help="rows that features are hashed to"
     )
     parser.add_argument("--embedding_dim", type=up_to(65_536), default=64, help="numbers in a row")
-    parser.add_training(batch_size=32, dropout=0.3, rates={"adagrad": 0.1, "sgd": 2.0})
+    parser.add_argument("--dropout", type=fraction, default=0.3, help="fraction of units to drop")
+    parser.add_run(batch_size=32)
+    parser.add_optimizer({"adagrad": 0.1, "sgd": 2.0})
     parser.add_timeout()
     parser.add_resuming()
     parser.uses_memory("table_rows", "embedding_dim")
-    parser.may_change("epochs")
+    parser.may_change("dropout", "epochs")
     # A resume compares the data that these give, and a server needs none of them.
     parser.per_node(
         "data", "test_data", "label", "columns", "no_header", "delimiter", "quotes", "encoding"

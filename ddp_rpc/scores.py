@@ -1,10 +1,14 @@
-"""Scores that accuracy alone would hide: what guessing gets, and AUC for two classes."""
+"""The held-out loss and accuracy, what guessing gets, and AUC for two classes."""
 
 import math
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
+
+from labels import UNSEEN
+from support.runtime import Percent
 
 
 def guessing_line(classes: list[str], train: torch.Tensor, test: torch.Tensor) -> str:
@@ -24,24 +28,29 @@ def area_under_curve(margins: torch.Tensor, labels: torch.Tensor) -> float:
     return (below + not_above).sum().item() / (2 * len(positive) * len(negative))
 
 
-class Ranking:
-    """AUC is no sum over rows, so each rank keeps its rows' margins until the end."""
+class Totals:
+    """Sums over this rank's held-out rows. AUC is no sum, so it needs each row's margin."""
 
     def __init__(self) -> None:
+        self.sums = torch.zeros(3, dtype=torch.float64)  # The loss, right answers and rows.
         self.batches: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def add(self, logits: torch.Tensor, labels: torch.Tensor) -> None:
+        """A label that training never saw is wrong, and adds no loss."""
+        logits = logits.cpu()
+        self.sums[0] += F.cross_entropy(logits, labels, ignore_index=UNSEEN, reduction="sum")
+        self.sums[1] += (logits.argmax(dim=1) == labels).sum()
+        self.sums[2] += len(labels)
         if logits.shape[1] == 2:
-            margins = logits[:, 1] - logits[:, 0]
-            self.batches.append((margins.cpu(), labels.cpu()))
+            self.batches.append((logits[:, 1] - logits[:, 0], labels))
 
     def scores(self, group: dist.ProcessGroup | None = None) -> dict[str, float]:
-        """Call on every rank. Empty with more than two classes."""
-        of_ranks: list[Any] = [None] * dist.get_world_size(group)
-        dist.all_gather_object(of_ranks, self.batches, group)
-        batches = [batch for of_rank in of_ranks for batch in of_rank]
-        if not batches:
-            return {}
-        margins = torch.cat([margins for margins, _ in batches])
-        labels = torch.cat([labels for _, labels in batches])
-        return {"test_auc": area_under_curve(margins, labels)}
+        """Of all the ranks' rows. Call on every rank."""
+        ranks: list[Any] = [None] * dist.get_world_size(group)
+        dist.all_gather_object(ranks, self, group)
+        loss_sum, correct, seen = sum(rank.sums for rank in ranks).tolist()
+        found = {"test_loss": loss_sum / seen, "test_accuracy": Percent(correct / seen)}
+        if batches := [batch for rank in ranks for batch in rank.batches]:
+            margins, labels = map(torch.cat, zip(*batches, strict=True))
+            found["test_auc"] = area_under_curve(margins, labels)
+        return found | {"test_count": int(seen)}

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from delimited import LONGEST_CELL, Row, Rows, filled_width, find_layout, without_hint
-from support.runtime import Parser, TextFile, UsageError, note
+from support.runtime import Parser, UsageError, note
+from support.text import TextFile
 
 LABEL_NAMES = ("label", "class", "category", "target")
 

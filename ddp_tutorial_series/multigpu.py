@@ -3,6 +3,7 @@
 python multigpu.py
 """
 
+import os
 import tempfile
 from argparse import Namespace
 from datetime import timedelta
@@ -16,29 +17,31 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.optim import Optimizer
 
 import task
-from support.data import Data, add_up, check_model, check_optimizer, join_samples, losses_and_counts
-from support.reporting import Progress, RunDirectory, StepLog, scale_learning_rates
+from support.data import Data, add_up, join_samples, losses_and_counts
+from support.reporting import Progress, StepLog, print_layout
 from support.runtime import (
     Parser,
-    announce,
     count,
     default_processes,
+    device_type,
     local_device,
     one_line_errors,
-    process,
+    pin_to_own_cores,
     refuse_copies,
     seed_from,
+    set_up_process,
 )
+from support.saving import RunDirectory, scaled_learning_rate
 
 
 def ddp_setup(
     device: torch.device, timeout: timedelta, rank: int, world_size: int, directory: str
 ) -> None:
-    process.set_rank_environment(rank, world_size)
-    process.exit_with_launcher()
-    process.set_backend_environment()
-    process.tune_process_for_cpu(device)
-    process.pin_to_own_cores(device)
+    # The variables that torchrun would set.
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size))
+    os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(world_size))
+    set_up_process(device)
+    pin_to_own_cores(device)
     # The device comes first: a group that is made before it would put every process on device 0.
     if device.type != "cpu":
         torch.accelerator.set_device_index(device.index)  # The index is the local rank.
@@ -81,7 +84,8 @@ def train(
     model.train()
     for batch, size in loader:
         done = progress.done(args.total_epochs, len(data.train))
-        scale_learning_rates(optimizer, task.schedule(args, done))
+        for group in optimizer.param_groups:
+            group["lr"] = scaled_learning_rate(group, task.schedule(args, done))
         losses, counts = losses_and_counts(task.losses(model, batch), size)
         loss = losses.mean()
         if counts is not None:
@@ -110,10 +114,7 @@ def evaluate(
     loader = data.load(data.test, samples.split(args.batch_size), device, args)
 
     model.eval()
-    totals: dict[str, Any] = {}
-    for batch, size in loader:
-        batch_totals = task.totals(model, batch) | {"test_count": size}
-        totals = add_up([totals, batch_totals])
+    totals = add_up(task.totals(model, batch) | {"test_count": size} for batch, size in loader)
     # Not all_reduce: a rank without samples has no tensors to add.
     shards: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(shards, totals)
@@ -129,17 +130,13 @@ def load_data(device: torch.device, args: Namespace) -> Data:
 
 def build(data: Data, device: torch.device, args: Namespace) -> tuple[DDP, Optimizer]:
     torch.manual_seed(args.seed)
-    module = task.build_model(args, data.facts)
-    check_model(module)
-    module = module.to(device)
+    module = task.build_model(args, data.facts).to(device)
     model = DDP(
         module,
-        device_ids=None if device.type == "cpu" else [device.index],
         gradient_as_bucket_view=True,
         find_unused_parameters=args.find_unused_parameters,
     )
     optimizer = task.build_optimizer(args, module)
-    check_optimizer(optimizer)
     torch.manual_seed(args.seed + dist.get_rank())  # So that each rank has its own dropout.
     data.try_scoring(task, module, device, args)
     return model, optimizer
@@ -149,7 +146,7 @@ def build(data: Data, device: torch.device, args: Namespace) -> tuple[DDP, Optim
 def main(rank: int, world_size: int, directory: str, args: Namespace) -> None:
     device = local_device(args.device, rank, world_size)
     ddp_setup(device, timedelta(seconds=args.timeout), rank, world_size, directory)
-    announce(device, args.batch_size * world_size)
+    print_layout(device, args.batch_size * world_size)
 
     data = load_data(device, args)
     out = RunDirectory(args, data.facts, writer=rank == 0)
@@ -174,8 +171,9 @@ def main(rank: int, world_size: int, directory: str, args: Namespace) -> None:
 @one_line_errors
 def spawn(args: Namespace) -> None:
     refuse_copies("Run it with python and --world_size, or move on to multigpu_torchrun.py.")
+    args.device = device_type(args.device)
     world_size = args.world_size or default_processes(args.device)
-    args.device = local_device(args.device, 0, world_size, flag="--world_size").type
+    local_device(args.device, 0, world_size, flag="--world_size")  # Are there as many devices?
     with tempfile.TemporaryDirectory() as directory:
         mp.spawn(main, args=(world_size, directory, args), nprocs=world_size)
 

@@ -20,32 +20,33 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.optim import Optimizer
 
 import task
-from support.data import Data, add_up, check_model, check_optimizer, join_samples, losses_and_counts
-from support.reporting import (
-    Best,
-    Progress,
-    RunDirectory,
-    StepLog,
-    elect_writer,
-    profiled,
-    scale_learning_rates,
-)
+from best import Best
+from step_profile import profiled
+from support.data import Data, add_up, join_samples, losses_and_counts
+from support.reporting import Progress, StepLog, print_layout
 from support.runtime import (
     Parser,
-    StopVote,
     UsageError,
-    announce,
     count,
     gather,
     local_device,
     one_line_errors,
+    pin_to_own_cores,
     positive,
-    process,
     restart_safe_store,
     seed_from,
+    set_up_process,
     torchrun_layout,
 )
-from support.saving import Snapshots, load_optimizer, throwaway_step
+from support.saving import (
+    RunDirectory,
+    Snapshots,
+    elect_writer,
+    load_optimizer,
+    scaled_learning_rate,
+    warming_up,
+)
+from support.stopping import StopVote
 
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 COMPRESSORS = {
@@ -56,10 +57,8 @@ COMPRESSORS = {
 
 
 def ddp_setup(device: torch.device, timeout: timedelta) -> None:
-    process.exit_with_launcher()
-    process.set_backend_environment()
-    process.tune_process_for_cpu(device)
-    process.pin_to_own_cores(device)
+    set_up_process(device)
+    pin_to_own_cores(device)
     # The device comes first: a group that is made before it would put every process on device 0.
     if device.type != "cpu":
         torch.accelerator.set_device_index(device.index)  # The index is the local rank.
@@ -128,7 +127,8 @@ def train(
         vote.begin_step()
         seed_from(device, args.seed, progress.step, rank)  # So there is no random state to save.
         done = progress.done(args.total_epochs, len(data.train))
-        scale_learning_rates(optimizer, task.schedule(args, done))
+        for group in optimizer.param_groups:
+            group["lr"] = scaled_learning_rate(group, task.schedule(args, done))
         optimizer.zero_grad()
         loss_sum = torch.zeros((), device=device)
         step_counts = []
@@ -188,10 +188,7 @@ def evaluate(
 
     model.eval()
     seed_from(device, args.seed, dist.get_rank())
-    totals: dict[str, Any] = {}
-    for batch, size in loader:
-        batch_totals = task.totals(model, batch) | {"test_count": size}
-        totals = add_up([totals, batch_totals])
+    totals = add_up(task.totals(model, batch) | {"test_count": size} for batch, size in loader)
     # Not all_reduce: a rank without samples has no tensors to add.
     shards = gather(totals, args.timeout)
     totals = add_up(shards)
@@ -204,7 +201,7 @@ def set_up(args: Namespace) -> torch.device:
     local_rank, local_world_size = torchrun_layout()
     device = local_device(args.device, local_rank, local_world_size)
     ddp_setup(device, timedelta(seconds=args.timeout))
-    announce(device, global_batch_size(args))
+    print_layout(device, global_batch_size(args))
     return device
 
 
@@ -227,37 +224,33 @@ class State:
 
 def build(data: Data, out: RunDirectory, device: torch.device, args: Namespace) -> State:
     torch.manual_seed(args.seed)
-    module = task.build_model(args, data.facts)
-    check_model(module)
-    module = module.to(device)
+    module = task.build_model(args, data.facts).to(device)
     # The compiled wrapper shares the module's weights. Saving `module` keeps their names plain.
     compiled = torch.compile(module) if args.compile else module
     model = DDP(
         compiled,
-        device_ids=None if device.type == "cpu" else [device.index],
         gradient_as_bucket_view=True,
         find_unused_parameters=args.find_unused_parameters,
     )
     if args.compress:
         model.register_comm_hook(None, COMPRESSORS[args.compress])
     optimizer = task.build_optimizer(args, module)
-    check_optimizer(optimizer)
     # Small gradients round to zero in fp16 unless the loss is scaled up. bf16 has fp32's range.
     scaler = GradScaler(device.type, enabled=args.precision == "fp16")
 
     # Run one backward pass and discard it. DDP regroups its buckets after the first pass, which
     # changes the rounding, so a resumed run would otherwise differ from an unbroken one.
     parts = dist.get_world_size() * args.accumulate
-    with throwaway_step(model), autocast(device, args):
-        batch = data.first_batch(global_batch_size(args), parts, device, args)
-        losses, _ = losses_and_counts(task.losses(model, batch), global_batch_size(args) // parts)
+    with warming_up(model), autocast(device, args):
+        batch, size = data.first_batch(global_batch_size(args), parts, device, args)
+        losses, _ = losses_and_counts(task.losses(model, batch), size)
         losses.sum().backward()
     scores = data.try_scoring(task, module, device, args)
     return State(module, model, optimizer, scaler, Best(out, scores), Progress())
 
 
 def restore(state: State, snapshots: Snapshots, args: Namespace) -> None:
-    snapshot = snapshots.load_newest(into=state.module.state_dict())
+    snapshot = snapshots.load_newest(like=state.module.state_dict())
     if snapshot is None:
         return
     state.module.load_state_dict(snapshot["MODEL_STATE"])
@@ -329,7 +322,6 @@ def main(args: Namespace) -> None:
     writer = elect_writer(args.out, args.timeout)
     out = RunDirectory(args, data.facts, writer=writer, resumes=True)
     snapshots = Snapshots(out, data.fingerprints(args))
-    snapshots.require_one_job()
 
     state = build(data, out, device, args)
     restore(state, snapshots, args)

@@ -9,8 +9,9 @@ from pathlib import Path
 import torch
 
 import task
-from support.reporting import NOT_FACTS, RUN_HELP, add_output_arguments, load_run, load_weights
+from support.reporting import add_output_arguments
 from support.runtime import Parser, UsageError, one_line_errors, single_device
+from support.saving import NOT_FACTS, load_run, load_weights
 
 
 @one_line_errors
@@ -37,7 +38,7 @@ def main(args: Namespace) -> None:
 
 def arguments() -> Parser:
     parser = Parser(__doc__)
-    parser.add_argument("run_dir", type=Path, help=RUN_HELP)
+    parser.add_argument("run_dir", type=Path, help="a run's --out, or a file in it such as best.pt")
     parser.add_argument(
         "inputs", nargs="+", help="what to predict for, such as image files or directories"
     )

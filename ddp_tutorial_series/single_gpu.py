@@ -4,25 +4,24 @@ python single_gpu.py
 """
 
 from argparse import Namespace
-from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
 import task
-from support.data import Data, add_up, check_model, check_optimizer, join_samples, losses_and_counts
-from support.reporting import Progress, RunDirectory, StepLog, scale_learning_rates
+from support.data import Data, add_up, join_samples, losses_and_counts
+from support.reporting import Progress, StepLog, print_layout
 from support.runtime import (
     Parser,
-    announce,
     count,
     one_line_errors,
-    process,
     refuse_copies,
     seed_from,
     single_device,
+    tune_process_for_cpu,
 )
+from support.saving import RunDirectory, scaled_learning_rate
 
 
 def mean_count(counts: torch.Tensor, global_batch: int) -> torch.Tensor:
@@ -50,7 +49,8 @@ def train(
     model.train()
     for batch, size in loader:
         done = progress.done(args.total_epochs, len(data.train))
-        scale_learning_rates(optimizer, task.schedule(args, done))
+        for group in optimizer.param_groups:
+            group["lr"] = scaled_learning_rate(group, task.schedule(args, done))
         losses, counts = losses_and_counts(task.losses(model, batch), size)
         loss = losses.mean()
         if counts is not None:
@@ -74,10 +74,7 @@ def evaluate(
     loader = data.load(data.test, samples.split(args.batch_size), device, args)
 
     model.eval()
-    totals: dict[str, Any] = {}
-    for batch, size in loader:
-        batch_totals = task.totals(model, batch) | {"test_count": size}
-        totals = add_up([totals, batch_totals])
+    totals = add_up(task.totals(model, batch) | {"test_count": size} for batch, size in loader)
     seen = int(totals.pop("test_count"))
     return task.scores(join_samples(totals, seen), seen) | {"test_count": seen}
 
@@ -89,11 +86,8 @@ def load_data(device: torch.device, args: Namespace) -> Data:
 
 def build(data: Data, device: torch.device, args: Namespace) -> tuple[nn.Module, Optimizer]:
     torch.manual_seed(args.seed)
-    module = task.build_model(args, data.facts)
-    check_model(module)
-    module = module.to(device)
+    module = task.build_model(args, data.facts).to(device)
     optimizer = task.build_optimizer(args, module)
-    check_optimizer(optimizer)
     data.try_scoring(task, module, device, args)
     return module, optimizer
 
@@ -102,8 +96,8 @@ def build(data: Data, device: torch.device, args: Namespace) -> tuple[nn.Module,
 def main(args: Namespace) -> None:
     refuse_copies("Run it with python, or move on to multigpu_torchrun.py.")
     device = single_device(args.device)
-    process.tune_process_for_cpu(device)
-    announce(device, args.batch_size)
+    tune_process_for_cpu(device)
+    print_layout(device, args.batch_size)
 
     data = load_data(device, args)
     out = RunDirectory(args, data.facts)

@@ -27,9 +27,9 @@ from support.runtime import (
     gather,
     is_rank_zero,
     one_line_errors,
-    process,
     restart_safe_store,
     say,
+    set_up_process,
     torchrun_layout,
     up_to,
     whole,
@@ -43,9 +43,7 @@ BATCH_SIZE = 8
 def ddp_setup(
     devices: list[torch.device], local_rank: int, timeout: timedelta, report: dict[str, Any]
 ) -> None:
-    process.exit_with_launcher()
-    process.set_backend_environment()
-    process.tune_process_for_cpu(devices[0])
+    set_up_process(devices[0])
     if devices[0].type != "cpu":
         # The first of this local rank's devices.
         torch.accelerator.set_device_index(devices[0].index)

@@ -1,29 +1,33 @@
 """Which of a node's devices, or cores, belong to this process."""
 
+import glob
 import os
 import socket
 from typing import Any
 
 import torch
 
-from support.runtime import (
-    CPU,
-    UsageError,
-    accelerator,
-    device_type,
-    network_id,
-    require_no_unusable_accelerator,
-)
+from support.runtime import CPU, UsageError, device_type, network_id
+
+
+def has_nvidia_gpu() -> bool:
+    """By the driver's own lists, which work even if CUDA does not, or PyTorch lacks it."""
+    if os.getenv("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
+    return bool(torch.cuda.device_count() or glob.glob("/dev/nvidia[0-9]*"))
 
 
 def own_devices(name: str, local_rank: int, processes: int) -> list[torch.device]:
     """An equal run of the node's devices: all of them, one, or anything between."""
-    found = accelerator()
+    found = (torch.accelerator.current_accelerator(check_available=True) or CPU).type
     # Training may fall back to the CPU, but this check must not. The exception is MPS, which has no
     # distributed backend.
-    if name != "cpu":
-        require_no_unusable_accelerator()
-    kind = device_type(found if name == "auto" and found and found != "mps" else name)
+    if name != "cpu" and found == "cpu" and has_nvidia_gpu():
+        raise UsageError(
+            f"this machine has a GPU, but PyTorch {torch.__version__} cannot use it. Install a "
+            "driver and a PyTorch that match, or use --device cpu."
+        )
+    kind = device_type(found if name == "auto" and found != "mps" else name)
     if kind == "cpu":
         return [CPU]
     devices = torch.accelerator.device_count()

@@ -42,22 +42,20 @@ from support.language import (
 )
 from support.runtime import (
     Parser,
-    StopVote,
     UsageError,
     count,
     local_device,
     one_line_errors,
-    process,
     restart_safe_store,
     seed_from,
+    set_up_process,
     torchrun_layout,
 )
+from support.stopping import StopVote
 
 
 def ddp_setup(device: torch.device, timeout: timedelta) -> None:
-    process.exit_with_launcher()
-    process.set_backend_environment()
-    process.tune_process_for_cpu(device)
+    set_up_process(device)
     # The device comes first: a group that is made before it would put every process on device 0.
     if device.type != "cpu":
         torch.accelerator.set_device_index(device.index)

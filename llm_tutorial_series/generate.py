@@ -12,14 +12,13 @@ from torch import nn
 import moe_recipe
 import recipe
 from llama import Cache
-from support.language import exported_model, initialise, read_model
+from support.language import exported_model, initialise, read_model, require_memory
 from support.runtime import (
     Once,
     Parser,
     UsageError,
     non_negative,
     one_line_errors,
-    require_memory,
     single_device,
     up_to,
     whole,

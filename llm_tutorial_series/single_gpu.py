@@ -5,6 +5,7 @@
 SIGTERM, SIGINT or SIGUSR1 makes it save, and exit with status 75. The same command carries on.
 """
 
+import os
 from argparse import Namespace
 from collections.abc import Callable, Iterable
 
@@ -35,12 +36,13 @@ from support.language import (
 )
 from support.runtime import (
     Parser,
-    StopVote,
     one_line_errors,
+    refuse_copies,
     seed_from,
+    set_up_process,
     single_device,
-    start_group_of_one,
 )
+from support.stopping import StopVote
 
 
 def precision(device: torch.device, args: Namespace) -> torch.autocast:
@@ -87,7 +89,11 @@ def layout_from_flags(args: Namespace) -> Layout:
 
 def set_up(args: Namespace) -> torch.device:
     device = single_device(args.device)
-    start_group_of_one(device)
+    refuse_copies("Run it with python, or use fsdp.py.")
+    # Snapshots and the stop vote need a process group, so make one of this process alone.
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
+    set_up_process(device)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     return device
 
 

@@ -17,8 +17,10 @@ from support.rpc import (
     add_by_hand_arguments,
     launch,
     publish,
+    reset_watchdog,
     role_device,
     rpc_options,
+    watchdog,
     watching_peers,
 )
 
@@ -29,42 +31,38 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed import rpc
 
-from support.data import load_batch, require_a_full_batch, shuffled_batches
-from support.reporting import Progress, RunDirectory
-from support.runtime import (
-    Parser,
-    UsageError,
-    announce,
-    count,
-    flatten,
-    gather,
-    one_line_errors,
-    process,
-    restart_safe_store,
-    say,
-    seed_from,
-    unflatten,
-    watchdog,
-    whole,
-)
-from support.saving import NO_PART, WHOLE, Snapshots, load_optimizer
-from support.vision import (
-    ImageData,
+from support.data import require_a_full_batch, shuffled_batches
+from support.image_job import (
     add_image_arguments,
     as_scores,
     build_model,
-    load_images,
+    flatten,
+    load_batch,
     score,
+    unflatten,
 )
+from support.reporting import Progress, print_layout
+from support.runtime import (
+    Parser,
+    UsageError,
+    count,
+    gather,
+    one_line_errors,
+    restart_safe_store,
+    say,
+    seed_from,
+    set_up_process,
+    whole,
+)
+from support.saving import RunDirectory, Snapshots, load_optimizer
+from support.vision import ImageData, load_images
 from update_servers import AsyncServer, SyncServer, exchange
 
 SERVERS = {"sync": SyncServer, "async": AsyncServer}
 
 
 def rpc_setup(device: torch.device, timeout: timedelta) -> None:
-    process.exit_with_launcher()
-    process.set_backend_environment()
-    process.tune_process_for_cpu(device)
+    set_up_process(device)
     if device.type != "cpu":
         torch.accelerator.set_device_index(device.index)
     # Wherever the trainers compute, the workers send each other only CPU tensors.
@@ -97,6 +95,7 @@ def train(model: nn.Module, data: ImageData, epoch: int, args: Namespace) -> Non
         loss = F.cross_entropy(model(images), labels)
         gradient = flatten([*torch.autograd.grad(loss, parameters), *buffers])
         weights, batch = rpc.rpc_sync("server", exchange, args=(trainer, gradient, loss.item()))
+        reset_watchdog()
     unflatten(weights, into=parameters + buffers)
 
 
@@ -108,8 +107,7 @@ def run_trainer(
     args: Namespace,
 ) -> None:
     snapshots = Snapshots(results, data.fingerprints(args))
-    snapshots.require_one_job()
-    snapshot = snapshots.load_part(NO_PART, into={})
+    snapshot = snapshots.load_newest()
     resumed = snapshots.resume(snapshot, args.epochs) if snapshot else Progress()
     held_out = torch.arange(len(data.test))[dist.get_rank() - 1 :: dist.get_world_size() - 1]
     weights = [*model.parameters(), *model.buffers()]
@@ -125,7 +123,7 @@ def run_trainer(
         dist.broadcast(newest, src=0, group=everyone)
         unflatten(newest, into=weights)
         with watchdog(args.timeout):
-            totals = score(model.eval(), data, held_out, args)
+            totals = score(model.eval(), data, held_out, args, reset_watchdog)
         dist.all_reduce(totals, group=everyone)
 
 
@@ -138,9 +136,7 @@ def run_server(
 ) -> None:
     server = SERVERS[args.mode](model, dist.get_world_size() - 1, len(data.train), args)
     snapshots = Snapshots(results, data.fingerprints(args))
-    snapshots.require_one_job()
-    weights = model.state_dict()
-    snapshot = snapshots.load_part(WHOLE, into={"MODEL_STATE": weights}, like=weights)
+    snapshot = snapshots.load_newest(like=model.state_dict())
     if snapshot:
         model.load_state_dict(snapshot.pop("MODEL_STATE"))
         load_optimizer(server.optimizer, snapshot.pop("OPTIMIZER_STATE"))
@@ -188,7 +184,7 @@ def main(args: Namespace) -> None:
     rpc_setup(device, timedelta(seconds=args.timeout))
     first_trainers_device = gather(device, args.timeout)[1]
     batches_per_update = world_size - 1 if args.mode == "sync" else 1
-    announce(first_trainers_device, args.batch_size * batches_per_update)
+    print_layout(first_trainers_device, args.batch_size * batches_per_update)
 
     with watching_peers(args.timeout) as everyone:
         data = load_images(args)

@@ -16,40 +16,36 @@ import torch.nn.functional as F
 from torch import nn
 from torch.optim import Optimizer
 
-from support.data import load_batches, shuffled_batches
-from support.reporting import Progress, RunDirectory, StepLog
+from support.data import shuffled_batches
+from support.image_job import (
+    add_image_arguments,
+    as_scores,
+    build_model,
+    build_optimizer,
+    score,
+    set_learning_rate,
+    unflatten,
+)
+from support.reporting import Progress, StepLog, print_layout
 from support.runtime import (
     Parser,
-    announce,
     count,
     fraction,
     gather,
     local_device,
     one_line_errors,
     positive,
-    process,
     restart_safe_store,
     seed_from,
+    set_up_process,
     torchrun_layout,
-    unflatten,
 )
-from support.saving import Snapshots, load_optimizer
-from support.vision import (
-    ImageData,
-    add_image_arguments,
-    as_scores,
-    build_model,
-    build_optimizer,
-    load_images,
-    score,
-    set_learning_rate,
-)
+from support.saving import RunDirectory, Snapshots, load_optimizer
+from support.vision import ImageData, load_images
 
 
 def ddp_setup(device: torch.device, timeout: timedelta) -> None:
-    process.exit_with_launcher()
-    process.set_backend_environment()
-    process.tune_process_for_cpu(device)
+    set_up_process(device)
     # The device comes first: a group that is made before it would put every process on device 0.
     if device.type != "cpu":
         torch.accelerator.set_device_index(device.index)  # The index is the local rank.
@@ -130,11 +126,11 @@ def train_epoch(
     batches = shuffled_batches(
         len(data.train), args.batch_size * world_size, args.seed, progress.epoch
     )
-    loader = load_batches(data.train, batches[:, rank::world_size], device, args, progress.epoch)
+    loader = data.load(data.train, batches[:, rank::world_size], device, args, progress.epoch)
     log = StepLog(progress, len(batches), args.epochs, args)
 
     model.train()
-    for step, (images, labels) in enumerate(loader, 1):
+    for step, ((images, labels), size) in enumerate(loader, 1):
         seed_from(device, args.seed, progress.step, rank)
         set_learning_rate(optimizer, args, progress.done(args.epochs, len(data.train)))
         loss = F.cross_entropy(model(images), labels)
@@ -144,7 +140,7 @@ def train_epoch(
         if step % args.sync_every == 0 or step == len(batches):
             outer.step()
         progress.advance(batches.shape[1])
-        log.add(loss.detach() * len(labels), optimizer, len(labels))
+        log.add(loss.detach() * size, optimizer, size)
     average_optimizer_state(model, optimizer)
     loss_sums = gather(log.take_loss(), args.timeout)
     progress.add_loss(sum(loss_sums))
@@ -165,12 +161,11 @@ def main(args: Namespace) -> None:
     local_rank, local_world_size = torchrun_layout()
     device = local_device(args.device, local_rank, local_world_size)
     ddp_setup(device, timedelta(seconds=args.timeout))
-    announce(device, args.batch_size * dist.get_world_size())
+    print_layout(device, args.batch_size * dist.get_world_size())
 
     data = load_images(args)
     out = RunDirectory(args, data.facts, writer=dist.get_rank() == 0, resumes=True)
     snapshots = Snapshots(out, data.fingerprints(args))
-    snapshots.require_one_job()
     torch.manual_seed(args.seed)
     model = build_model(args, data.shape, data.classes).to(device)
     # Broadcast rank 0's weights, as DDP would: a seed may give other numbers on another machine.
@@ -180,7 +175,7 @@ def main(args: Namespace) -> None:
         tensor.copy_(first)
     optimizer = build_optimizer(args, model.parameters())
     progress = Progress()
-    if snapshot := snapshots.load_newest(into=model.state_dict()):
+    if snapshot := snapshots.load_newest(like=model.state_dict()):
         model.load_state_dict(snapshot.pop("MODEL_STATE"))
         load_optimizer(optimizer, snapshot.pop("OPTIMIZER_STATE"))
         progress = snapshots.resume(snapshot, args.epochs)

@@ -20,9 +20,11 @@ from support.rpc import (
     launch,
     publish,
     published,
+    reset_watchdog,
     rpc_options,
     server_devices,
     spread,
+    watchdog,
     watching_peers,
 )
 
@@ -34,36 +36,31 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed import rpc
 
-from support.data import load_batches, require_a_full_batch, shuffled_batches
-from support.reporting import Progress, RunDirectory, StepLog
-from support.runtime import (
-    CPU,
-    Parser,
-    UsageError,
-    announce,
-    count,
-    one_line_errors,
-    process,
-    restart_safe_store,
-    watchdog,
-)
-from support.saving import NO_PART, WHOLE, Snapshots, load_optimizer
-from support.vision import (
-    ImageData,
+from support.data import require_a_full_batch, shuffled_batches
+from support.image_job import (
     add_image_arguments,
     as_scores,
     build_model,
     build_optimizer,
-    load_images,
     score,
     set_learning_rate,
 )
+from support.reporting import Progress, StepLog, print_layout
+from support.runtime import (
+    CPU,
+    Parser,
+    UsageError,
+    count,
+    one_line_errors,
+    restart_safe_store,
+    set_up_process,
+)
+from support.saving import RunDirectory, Snapshots, load_optimizer
+from support.vision import ImageData, load_images
 
 
 def rpc_setup(device: torch.device, timeout: timedelta) -> None:
-    process.exit_with_launcher()
-    process.set_backend_environment()
-    process.tune_process_for_cpu(device)
+    set_up_process(device)
     if device.type != "cpu":
         torch.accelerator.set_device_index(device.index)
     # Wherever the server computes, the workers send each other only CPU tensors.
@@ -123,20 +120,22 @@ def train(server: rpc.RRef, data: ImageData, epoch: int, args: Namespace) -> Non
     trainer = dist.get_rank() - 1
     trainers = dist.get_world_size() - 1
     batches = shuffled_batches(len(data.train), args.batch_size * trainers, args.seed, epoch)
-    for images, labels in load_batches(data.train, batches[:, trainer::trainers], CPU, args, epoch):
+    for (images, labels), _ in data.load(
+        data.train, batches[:, trainer::trainers], CPU, args, epoch
+    ):
         with dist_autograd.context() as context:
             loss = F.cross_entropy(server.rpc_sync().forward(trainer, images), labels)
             # Carries on in the server, where the gradients stay.
             dist_autograd.backward(context, [loss])
             server.rpc_sync().update(trainer, context, loss.item())
+        reset_watchdog()
 
 
 def run_trainer(
     data: ImageData, results: RunDirectory, everyone: dist.ProcessGroup, args: Namespace
 ) -> None:
     snapshots = Snapshots(results, data.fingerprints(args))
-    snapshots.require_one_job()
-    snapshot = snapshots.load_part(NO_PART, into={})
+    snapshot = snapshots.load_newest()
     resumed = snapshots.resume(snapshot, args.epochs) if snapshot else Progress()
     # If the snapshot's epoch lacks only its evaluation, the server does that alone.
     first_epoch = resumed.epoch + 1 if resumed.trained else resumed.epoch
@@ -159,9 +158,7 @@ def run_server(
     model = spread(build_model(args, data.shape, data.classes), devices)
     server = ParameterServer(model, dist.get_world_size() - 1, len(data.train), args)
     snapshots = Snapshots(results, data.fingerprints(args))
-    snapshots.require_one_job()
-    weights = model.state_dict()
-    snapshot = snapshots.load_part(WHOLE, into={"MODEL_STATE": weights}, like=weights)
+    snapshot = snapshots.load_newest(like=model.state_dict())
     if snapshot:
         model.load_state_dict(snapshot.pop("MODEL_STATE"))
         load_optimizer(server.optimizer, snapshot.pop("OPTIMIZER_STATE"))
@@ -183,7 +180,7 @@ def run_server(
             server.progress.trained = True
             save()  # So that a failed evaluation costs no training.
         with watchdog(args.timeout):
-            totals = score(model, data, torch.arange(len(data.test)), args)
+            totals = score(model, data, torch.arange(len(data.test)), args, reset_watchdog)
         server.progress.finish_epoch(**as_scores(totals))
         results.log_epoch(server.progress)
         save()
@@ -197,7 +194,7 @@ def main(args: Namespace) -> None:
         raise UsageError("one process cannot be both the server and a trainer. Start 2 or more.")
     devices = server_devices(args.device, args.num_gpus) if rank == 0 else [CPU]
     rpc_setup(devices[0], timedelta(seconds=args.timeout))
-    announce(" and ".join(map(str, devices)), args.batch_size)
+    print_layout(" and ".join(map(str, devices)), args.batch_size)
 
     with watching_peers(args.timeout) as everyone:
         data = load_images(args)

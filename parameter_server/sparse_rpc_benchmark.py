@@ -16,8 +16,10 @@ from support.rpc import (
     add_by_hand_arguments,
     launch,
     publish,
+    reset_watchdog,
     role_device,
     rpc_options,
+    watchdog,
     watching_peers,
 )
 
@@ -32,31 +34,26 @@ from sparse_rpc.report import Findings, findings, report, require_own_report
 from sparse_rpc.servers import SERVERS
 from sparse_rpc.trainers import TRAINERS
 from sparse_rpc.workload import make_batch
-from support.reporting import RunDirectory
 from support.runtime import (
     Parser,
     UsageError,
     count,
-    feed_watchdog,
     gather,
     non_negative,
     one_line_errors,
     positive,
-    process,
-    require_same,
     restart_safe_store,
-    watchdog,
+    set_up_process,
     whole,
 )
+from support.saving import RunDirectory, require_same
 
 STEPS_A_TURN = 10
 LOCAL_SETTINGS = ("out", "device", "rank", "world_size", "master_addr", "master_port", "timeout")
 
 
 def rpc_setup(name: str, device: torch.device, timeout: timedelta, args: Namespace) -> None:
-    process.exit_with_launcher()
-    process.set_backend_environment()
-    process.tune_process_for_cpu(device)
+    set_up_process(device)
     if device.type != "cpu":
         torch.accelerator.set_device_index(device.index)
     # Servers may have no accelerator, so the group of everyone is a CPU group.
@@ -94,7 +91,7 @@ def run_trainer(group: dist.ProcessGroup, device: torch.device, args: Namespace)
             for trainer in trainers.values():
                 for batch in batches:
                     trainer.train_step(batch)
-                    feed_watchdog()
+                    reset_watchdog()
     return findings(trainers)
 
 
@@ -128,8 +125,8 @@ def main(args: Namespace) -> None:
         metrics = Metrics(args.warm_up)
         if is_server:
             publish(SERVERS[args.server](len(trainer_ranks), device, metrics))
-        shared_settings = {k: v for k, v in results.settings.items() if k not in LOCAL_SETTINGS}
-        require_same(shared_settings, args.timeout)
+        settings = {k: v for k, v in results.settings.items() if k not in LOCAL_SETTINGS}
+        require_same(settings, args.timeout)
         found = (
             run_trainer(group, device, args) if isinstance(group, dist.ProcessGroup) else metrics
         )

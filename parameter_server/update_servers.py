@@ -13,10 +13,9 @@ from torch import nn
 from torch.distributed.rpc.functions import async_execution
 from torch.futures import Future
 
+from support.image_job import build_optimizer, flatten, set_learning_rate, unflatten
 from support.reporting import Progress, StepLog
 from support.rpc import published
-from support.runtime import flatten, unflatten
-from support.vision import build_optimizer, set_learning_rate
 
 
 @async_execution

@@ -16,7 +16,8 @@ from typing import Any
 import torch
 
 from support.reporting import earlier_facts
-from support.runtime import UsageError, read_text
+from support.runtime import UsageError
+from support.text import read_text
 
 END_OF_LINE, UNKNOWN = "<eos>", "<unk>"  # Always words 0 and 1.
 PADDING = -100  # The target that cross_entropy ignores.

@@ -11,7 +11,6 @@ import torch
 
 from corpus import END_OF_LINE, join_words, split_words
 from rnn import LanguageModel
-from support.reporting import RUN_HELP, load_run, load_weights
 from support.runtime import (
     Once,
     Parser,
@@ -22,6 +21,7 @@ from support.runtime import (
     single_device,
     whole,
 )
+from support.saving import load_run, load_weights
 
 
 @one_line_errors
@@ -52,7 +52,7 @@ def main(args: Namespace) -> None:
 
 def arguments() -> Parser:
     parser = Parser(__doc__)
-    parser.add_argument("run_dir", type=Path, help=RUN_HELP)
+    parser.add_argument("run_dir", type=Path, help="a run's --out, or a file in it such as best.pt")
     parser.add_argument("--prompt", action=Once, default="", help="text to continue")
     parser.add_argument("--words", type=count, default=40, help="words to add")
     parser.add_argument(

@@ -23,8 +23,10 @@ from support.rpc import (
     own_module,
     publish,
     published,
+    reset_watchdog,
     role_device,
     rpc_options,
+    watchdog,
     watching_peers,
 )
 
@@ -37,37 +39,32 @@ from torch.distributed import rpc
 
 from corpus import PADDING, Corpus, load_corpus, windows
 from rnn import LanguageModel, SplitLanguageModel
-from support.data import of_checksum
-from support.reporting import Progress, RunDirectory, StepLog
+from support.reporting import Progress, StepLog, print_layout
 from support.runtime import (
     SAMPLE_DATA,
     Parser,
     UsageError,
-    announce,
+    broadcast,
     count,
-    feed_watchdog,
-    gather,
+    fraction,
     number,
     one_line_errors,
     positive,
-    process,
     require_room_for,
     restart_safe_store,
     say,
     seed_from,
+    set_up_process,
     up_to,
-    watchdog,
 )
-from support.saving import Snapshots
+from support.saving import RunDirectory, Snapshots
 
 WORKERS = ["trainer", "server"]
 OPTIMIZERS = {"adam": torch.optim.Adam, "sgd": torch.optim.SGD}
 
 
 def rpc_setup(device: torch.device, timeout: timedelta) -> None:
-    process.exit_with_launcher()
-    process.set_backend_environment()
-    process.tune_process_for_cpu(device)
+    set_up_process(device)
     if device.type != "cpu":
         torch.accelerator.set_device_index(device.index)
     # Wherever they compute, the workers send each other only CPU tensors.
@@ -131,6 +128,7 @@ def train(
             optimizer.step(context)
         progress.advance(tokens)
         log.add(loss, published().optimizer, tokens)
+        reset_watchdog()
     progress.add_loss(log.take_loss())
     progress.trained = True
 
@@ -146,7 +144,7 @@ def evaluate(model: torch.nn.Module, corpus: Corpus, args: Namespace) -> dict[st
         loss, state = model(inputs.long(), targets.long(), state)
         loss_sum += loss.item()
         tokens += int((targets != PADDING).sum())
-        feed_watchdog()
+        reset_watchdog()
     mean = loss_sum / tokens
     return {
         "test_loss": mean,
@@ -155,9 +153,9 @@ def evaluate(model: torch.nn.Module, corpus: Corpus, args: Namespace) -> dict[st
     }
 
 
-def build_part(rank: int, device: torch.device, results: RunDirectory, args: Namespace) -> Progress:
+def build_part(rank: int, device: torch.device, snapshots: Snapshots, args: Namespace) -> Progress:
     """Both workers build the same model, keep their own half, and load it from any snapshot."""
-    build = functools.partial(LanguageModel, len(results.facts["vocabulary"]), args)
+    build = functools.partial(LanguageModel, len(snapshots.out.facts["vocabulary"]), args)
     require_room_for(build, "Lower --hidden_size, --layers or --vocab_size.")
     torch.manual_seed(args.seed)
     whole = build()
@@ -166,17 +164,15 @@ def build_part(rank: int, device: torch.device, results: RunDirectory, args: Nam
     optimizer = OPTIMIZERS[args.optimizer](module.parameters(), lr=args.lr)
     part = Part(name, module, optimizer)
     publish(part)
-    snapshots = Snapshots(results, {"test": of_checksum(*results.facts["held_out"])})
-    snapshots.require_one_job()
-    own_part = (part.prefix, slice(None))  # All rows of the parameters with this prefix.
-    snapshot = snapshots.load_part(own_part, into=part.state(), like=whole.state_dict())
+    snapshot = snapshots.load_newest(like=whole.state_dict())
     if snapshot:
         part.load(snapshot)
         return snapshots.resume(snapshot, args.epochs)
     return Progress()
 
 
-def run_trainer(corpus: Corpus, results: RunDirectory, progress: Progress, args: Namespace) -> None:
+def run_trainer(corpus: Corpus, snapshots: Snapshots, progress: Progress, args: Namespace) -> None:
+    results = snapshots.out
     say(f"{results.facts['data']} | unigram perplexity {corpus.unigram_perplexity():.1f}")
     unknown = [f"{(tokens == 1).sum() / len(tokens):.1%}" for tokens in (corpus.train, corpus.test)]
     say(
@@ -186,7 +182,6 @@ def run_trainer(corpus: Corpus, results: RunDirectory, progress: Progress, args:
     )
     model = SplitLanguageModel(rpc.remote("server", own_module), own_module())
     optimizer = dist_optim.DistributedOptimizer(OptimizerProxy, model.parameter_rrefs())
-    snapshots = Snapshots(results, {"test": of_checksum(*results.facts["held_out"])})
 
     def save() -> None:
         weights, states = collect_state(WORKERS)
@@ -213,19 +208,21 @@ def main(args: Namespace) -> None:
         )
     device = role_device(args.device, ranks=range(world_size))
     rpc_setup(device, timedelta(seconds=args.timeout))
-    announce(device, args.batch_size)
+    print_layout(device, args.batch_size)
 
     with watching_peers(args.timeout) as everyone:
         corpus = load_corpus(args) if rank == 0 else None
         dist.barrier(everyone)
-        facts = gather(corpus.facts if corpus else None, args.timeout)[0]
+        facts = broadcast(corpus.facts if corpus else {}, args.timeout)
         results = RunDirectory(args, facts, writer=rank == 0, resumes=True)
-        progress = build_part(rank, device, results, args)
+        tokens, checksum = facts["held_out"]
+        snapshots = Snapshots(results, {"test": {"length": tokens, "checksums": [checksum]}})
+        progress = build_part(rank, device, snapshots, args)
         dist.barrier(everyone)
         if corpus:
             # A trainer that is stuck in a loop still sends heartbeats, so its peers cannot tell.
             with watchdog(args.timeout):
-                run_trainer(corpus, results, progress, args)
+                run_trainer(corpus, snapshots, progress, args)
         # The server has no loop. Its RPC threads answer calls until the trainer has finished.
     dist.destroy_process_group()
 
@@ -254,11 +251,13 @@ def arguments() -> Parser:
         "--bptt", type=count, default=20, help="words that gradients flow back through"
     )
     parser.add_argument("--clip", type=positive, default=0.5, help="largest norm of the gradients")
-    parser.add_training(batch_size=16, dropout=0.3, rates={"adam": 0.005, "sgd": 5.0})
+    parser.add_argument("--dropout", type=fraction, default=0.3, help="fraction of units to drop")
+    parser.add_run(batch_size=16)
+    parser.add_optimizer({"adam": 0.005, "sgd": 5.0})
     parser.add_timeout()
     parser.add_resuming()
     parser.uses_memory("bptt", "hidden_size", "vocab_size")
-    parser.may_change("epochs", "clip")
+    parser.may_change("dropout", "epochs", "clip")
     # The server needs none.
     parser.per_node("data", "test_data", "encoding", "tokenize", "vocab_size", "bptt")
     return parser

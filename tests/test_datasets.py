@@ -11,8 +11,8 @@ import torch
 from PIL import Image
 from torch.utils.data import TensorDataset
 
-from ddp_tutorial_series.support.data import Data
-from ddp_tutorial_series.support.data.fingerprint import difference, fingerprint
+from ddp_tutorial_series.support.data import Data, fingerprint
+from ddp_tutorial_series.support.saving import difference
 
 pytestmark = pytest.mark.quick
 CPU = torch.device("cpu")
@@ -90,7 +90,7 @@ def test_with_workers_the_dataset_is_first_touched_in_a_worker():
     data = Data(*[Items(lambda index: touched.append(index) or index)] * 2)
     args = Namespace(seed=0, workers=2, timeout=300)
     data.first_batch(4, 1, CPU, args)
-    assert fingerprint(data.train, args)["samples"] and not touched
+    assert fingerprint(data.train, args)["parts"] and not touched
 
 
 def unseeded():

@@ -21,7 +21,7 @@ from harness.jobs import (
 )
 from harness.llamas import assert_same_model
 from harness.results import assert_close, assert_same_run, metrics, snapshot, weights
-from support.reporting.divergence import Divergence
+from support.reporting import Divergence
 
 WARNING = "note: this run is far worse than it was"
 

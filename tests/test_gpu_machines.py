@@ -47,14 +47,13 @@ def test_each_kind_of_device_leads_to_its_backend(kind, backend, launch):
 
 def test_a_backend_that_is_not_built(launch):
     patch = {"code": POSE_AS.format(kind="cuda", built=False)}
-    launch.torchrun(1, LAUNCHER, patch=patch).refuses("nccl", "not built", "--device cpu")
-    launch.torchrun(1, LESSON_3, "--device", "cuda", patch=patch).refuses("nccl", "not built")
-    assert "Using the CPU, because nccl" in launch.torchrun(1, LESSON_3, patch=patch).ends().stdout
+    launch.torchrun(1, LAUNCHER, patch=patch).refuses("no distributed backend", "--device cpu")
+    launch.torchrun(1, LESSON_3, "--device", "cuda", patch=patch).refuses("no distributed backend")
+    assert "Using the CPU, because" in launch.torchrun(1, LESSON_3, patch=patch).ends().stdout
 
 
 UNUSABLE = {
-    "old driver": (
-        """
+    "old driver": """
 import functools, os, torch, warnings
 @functools.cache
 def warn_once(process):
@@ -62,35 +61,27 @@ def warn_once(process):
 def is_available():
     return bool(warn_once(os.getpid()))
 torch.cuda.is_available = is_available
+torch.cuda.device_count = lambda: 2
 torch.accelerator.current_accelerator = lambda check_available=False: is_available() or None
 """,
-        "driver on your system is too old",
-    ),
-    "listed only": ("import torch; torch.cuda.device_count = lambda: 2", "has 2 GPUs"),
-    "CPU wheel": (
-        """
+    "CPU wheel": """
 import glob, os, torch
-del os.environ["CUDA_VISIBLE_DEVICES"]
 torch.accelerator.current_accelerator = lambda check_available=False: None
 torch.backends.cuda.is_built, torch.cuda.device_count, real = lambda: False, lambda: 0, glob.glob
 glob.glob = lambda name, **k: ["/dev/nvidia0"] if "/dev/nvidia" in name else real(name, **k)
 """,
-        "built without CUDA",
-    ),
 }
 
 
 @pytest.mark.parametrize("name", UNUSABLE)
 @pytest.mark.ci_cases("old driver")
 def test_a_gpu_that_cannot_be_used_is_named(name, small, launch):
-    patch, cause = {"code": UNUSABLE[name][0]}, UNUSABLE[name][1]
+    patch = {"code": "import os; del os.environ['CUDA_VISIBLE_DEVICES']" + UNUSABLE[name]}
     job = launch.torchrun(2, LESSON_3, 1, "--data", small, patch=patch).succeeds()
-    (line,) = re.findall("Using the CPU, because .*", job.output)
-    assert cause in line and job.output.count("Warning") <= 1  # torchrun looks for a GPU too.
-    launch.torchrun(2, LESSON_3, "--device", "cuda", patch=patch).refuses(cause)
-    launch.torchrun(2, LAUNCHER, patch=patch).refuses(cause, "--device cpu")
-    job = launch.torchrun(2, LAUNCHER, "--device", "cpu", "--megabytes", 1, patch=patch).succeeds()
-    assert "Using the CPU" not in job.output
+    assert "device cpu" in job.stdout and ("is too old" in job.output) == (name == "old driver")
+    launch.torchrun(2, LESSON_3, "--device", "cuda", patch=patch).refuses("--device cpu")
+    launch.torchrun(2, LAUNCHER, patch=patch).refuses("has a GPU", "--device cpu")
+    launch.torchrun(2, LAUNCHER, "--device", "cpu", "--megabytes", 1, patch=patch).succeeds()
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,7 @@ def test_flat_folders_beside_a_table_of_labels(tmp_path):
     write(tmp_path / "train_images", 4)
     write(tmp_path / "test_images", 4)
     (tmp_path / "train.csv").write_text("image,label\n")
-    with pytest.raises(UsageError, match="no class folders.*Dataset"):
+    with pytest.raises(UsageError, match="0 folders of images.*table of labels.*Dataset"):
         load(tmp_path)
 
 
@@ -154,5 +154,5 @@ def test_idx_files_with_a_prefix(tmp_path):
 
 def test_heic_is_called_unsupported(tmp_path):
     (write_classes(tmp_path, 3) / "bag/photo.HEIC").write_bytes(b"\0\0\0\x18ftypheic" + bytes(50))
-    with pytest.raises(UsageError, match="heic format is not supported"):
+    with pytest.raises(UsageError, match="photo.HEIC.*Convert HEIC to JPEG"):
         load(tmp_path)

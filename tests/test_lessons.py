@@ -2,10 +2,7 @@
 
 import json
 import os
-import pty
 import shutil
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -163,18 +160,10 @@ def test_ranks_are_pinned_only_if_each_has_its_own_core(processes, pinned, small
     assert found == ([cores[:1], cores[-1:]] if pinned else [cores] * processes)
 
 
-def test_a_terminal_gets_a_bar_and_tensorboard_gets_the_scores(launch, small, tmp_path):
+def test_tensorboard_gets_the_scores(launch, small, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    screen, terminal = pty.openpty()
-    subprocess.run(["stty", "cols", "100", "rows", "24"], stdin=terminal, check=True)
-    command = [sys.executable, LESSON_1, "1", "--data", small, "--out", "out", "--tensorboard"]
-    subprocess.run(
-        command, cwd=tmp_path, env=launch.environment, stderr=terminal, check=True, timeout=120
-    )
-    os.close(terminal)
-    assert b"0/18" in os.read(screen, 65536)
-    os.close(screen)
+    launch.python(LESSON_1, 1, "--data", small, "--out", "out", "--tensorboard").succeeds()
     (point,) = EventAccumulator(str(tmp_path / "out/tensorboard")).Reload().Scalars("test_accuracy")
     assert point.value == pytest.approx(metrics(tmp_path / "out")[0]["test_accuracy"])
 

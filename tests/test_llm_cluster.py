@@ -12,7 +12,7 @@ from harness.jobs import ALONE, FSDP, PIPELINE, TENSOR
 from harness.llamas import assert_same_model, exported, in_transformers
 from harness.results import metrics
 from llm_tutorial_series.support.language.layouts import stage_layers
-from llm_tutorial_series.support.runtime.limits import cgroup_limit_files
+from llm_tutorial_series.support.language.main_memory import cgroup_limit_files
 
 SGD = ["--optimizer", "sgd", "--lr", 0.5]
 COUNT_ALL_REDUCES = """

@@ -22,7 +22,7 @@ from llm_tutorial_series.support.language.mixture import Mixture
 from llm_tutorial_series.support.language.sequences import all_of
 from llm_tutorial_series.support.language.tokenizing import Bytes
 from llm_tutorial_series.support.runtime import UsageError
-from llm_tutorial_series.support.runtime.files import lock
+from llm_tutorial_series.support.saving import lock
 
 TEXTS = random.Random(0).choices(SENTENCES, k=20_000)
 LINES = [json.dumps({"text": text}) + "\n" for text in TEXTS]

@@ -2,11 +2,12 @@
 
 import gzip
 import struct
+from argparse import Namespace
 
 import pytest
 
 from ddp_tutorial_series.support.runtime import UsageError
-from ddp_tutorial_series.support.vision.idx import load_idx
+from ddp_tutorial_series.support.vision import load_images
 from harness.images import write_folders, write_idx
 from harness.jobs import HOSTED, LESSON_1, LESSON_2, LESSON_3, LESSON_4, RNN, SERIES
 
@@ -22,7 +23,7 @@ HUGE_HEADER = struct.pack(">4I", 0x803, 2**31, 2**15, 2**15) + bytes(100)
         (["--batch_size", 0], "needs a whole number above 0"),
         (["--lr", "nan"], "needs a number above 0"),
         (["--dropout", 1], "needs a number from 0"),
-        (["--data", "nowhere"], "nowhere does not exist"),
+        (["--data", "nowhere"], "nowhere: No such file"),
         (["--data", "."], "no IDX files"),
         (["--batch_size", 3000], "global batch is 6000, but there are only 5000"),
         (["--device", "xpu"], "Use --device cpu"),
@@ -38,13 +39,13 @@ def test_bad_arguments(words, cause, launch):
     ("spoil", "cause"),
     [
         (lambda content: b"", "not an IDX file"),
-        (lambda content: content[:9], "truncated"),
-        (lambda content: content[:-1], "holds less"),
-        (lambda content: content + b"x", "holds more"),
-        (lambda content: gzip.compress(content)[:-100], "truncated"),
-        (lambda content: HUGE_HEADER, "holds less"),
-        (lambda content: gzip.compress(HUGE_HEADER), "holds less"),
-        (lambda content: struct.pack(">4I", 0x803, 0, 28, 28), "no samples"),
+        (lambda content: content[:9], "claims 0 bytes"),
+        (lambda content: content[:-1], "it has 50,175"),
+        (lambda content: content + b"x", "it has 50,177"),
+        (lambda content: gzip.compress(content)[:-100], "ended before"),
+        (lambda content: HUGE_HEADER, "it has 100"),
+        (lambda content: gzip.compress(HUGE_HEADER), "Over 4 GiB"),
+        (lambda content: struct.pack(">4I", 0x803, 0, 28, 28), "claims 0 bytes"),
         (
             lambda content: struct.pack(">4I", 0x803, 1, 28, 28) + bytes(784),
             "one label for each image",
@@ -55,7 +56,7 @@ def test_bad_idx_files(spoil, cause, tmp_path):
     path = write_idx(tmp_path, 64, 8) / IMAGES
     path.write_bytes(spoil(path.read_bytes()))
     with pytest.raises(UsageError) as caught:
-        load_idx(tmp_path)
+        load_images(Namespace(data=str(tmp_path)))
     assert IMAGES in str(caught.value) and cause in str(caught.value)
 
 
@@ -115,7 +116,7 @@ shell.run_cell("print('alive')")
 """
     job = launch.python("-c", cells, cold=True, env={"IPYTHONDIR": "."}).succeeds()
     assert (
-        len(job.errors) == 2 and "missing does not exist" in job.errors[0] and "alive" in job.stdout
+        len(job.errors) == 2 and "missing: No such file" in job.errors[0] and "alive" in job.stdout
     )
 
 

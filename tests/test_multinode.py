@@ -136,7 +136,7 @@ def test_the_newest_snapshot_is_found_on_any_node(first_disk, unbroken, words, l
     if first_disk == "stale":
         launch.torchrun(3, LESSON_4, 1, *words[1:], "--out", "a").succeeds()
     first, _ = all_succeed(launch.nodes([2, 1], LESSON_4, *words, each=each))
-    assert re.search(r"Resuming from b/snapshot.pt on .* \(rank 2\).* step 3[01]", first.stdout)
+    assert re.search(r"Resuming from b/snapshot.pt: .* step 3[01]", first.stdout)
     for name in "ab":
         assert_same_run(tmp_path / name, unbroken)
 
@@ -203,7 +203,7 @@ def test_a_damaged_copy_gives_way_to_another_nodes(unbroken, words, launch, tmp_
         os.truncate(path, 1000)
     first, _ = all_succeed(launch.nodes([2, 1], LESSON_4, *words, each=each))
     assert (
-        "a/snapshot.pt is damaged" in first.stdout and "Resuming from b/snapshot.pt" in first.stdout
+        "a/snapshot.pt is damaged" in first.output and "Resuming from b/snapshot.pt" in first.stdout
     )
     for name in "ab":
         assert_same_run(tmp_path / name, unbroken)

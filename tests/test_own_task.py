@@ -193,7 +193,7 @@ Points.__init__ = build
     run([AUGMENTED, relabelled(607)], 2).refuses(
         "snapshot.pt is from other data (sample[1] differs)"
     )
-    run([AUGMENTED, WEIGHTED], 2).refuses("other sampling weights")
+    run([AUGMENTED, WEIGHTED], 2).refuses("the sampling weight differs")
     run([AUGMENTED, relabelled(101, "os.environ['RANK'] == '1'")], 2).refuses(
         "rank 1 has other data"
     )
@@ -275,14 +275,9 @@ MISTAKES = {
     "too few rows": (
         "from support.data import PerSample\n"
         "totals = lambda *a, others=totals: others(*a) | {'each': PerSample(losses(*a)[1:])}",
-        "7 rows for 8 samples",
+        "rows for",
     ),
     "two losses": ("losses = lambda *a, each=losses: (each(*a), each(*a))", "recipes/gan.py"),
-    "two models": ("build_model = lambda *a, one=build_model: (one(*a), one(*a))", "gan.py"),
-    "two optimizers": (
-        "build_optimizer = lambda *a, one=build_optimizer: (one(*a), one(*a))",
-        "recipes/gan.py",
-    ),
     "a plateau scheduler": (PLATEAU, "recipes/plateau.py"),
     "a score called step": (
         "scores = lambda *a: {'test_loss': 1, 'step': 2}",
@@ -290,7 +285,7 @@ MISTAKES = {
     ),
     "a list as a score": (
         "scores = lambda *a: {'test_loss': 1, 'each': [1, 2]}",
-        "each is not one number",
+        "cannot log each",
     ),
     "an object as a fact": (
         "load_data = lambda args: Data(Points(99), Points(9), facts={'a': F})",

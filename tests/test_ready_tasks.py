@@ -95,8 +95,8 @@ def test_a_name_that_is_no_file_and_not_on_the_hub(launch, tmp_path):
     folder, words = ready_task("finetune", tmp_path)
     words = [folder / LESSON_1.name, *words, "--weights"]
     offline = {"env": {"HF_HUB_OFFLINE": 1}, "cold": True}
-    launch.python(*words, "mine/resnet", **offline).refuses("mine/resnet", "the hub gave no")
-    launch.python(*words, "mine/resnet.pth").refuses("is not a file")
+    launch.python(*words, "mine/resnet", **offline).refuses("mine/resnet", "cannot load --weights")
+    launch.python(*words, "mine/resnet.pth").refuses("No such file")
 
 
 @pytest.mark.parametrize("file", ["weights.pt", "weights.safetensors"])
@@ -191,10 +191,10 @@ def test_regression_scores_are_those_of_its_predictions(launch, tmp_path):
     launch.python(*predict, "test.npz", "--probabilities").refuses("no probabilities")
     launch.python(SERIES / "predict.py", out, "test.npz").refuses("Use the task.py that trained it")
     for arrays, cause in (
-        ({"X": x}, "no array called x, only X"),
+        ({"X": x}, "x is not a file in the archive"),
         ({"x": x[:, :2]}, "2 numbers a row, and 4 in training"),
         ({"x": np.where(np.arange(900)[:, None] == 7, np.nan, x)}, "row 7"),
-        ({"x": np.array(["a"])}, "Give numbers"),
+        ({"x": np.array(["a"])}, "Save numbers"),
     ):
         np.savez(tmp_path / "bad.npz", **arrays)
         launch.python(*predict, "bad.npz").refuses(cause)

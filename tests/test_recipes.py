@@ -176,7 +176,7 @@ def test_mistakes_get_one_line_and_leave_results_alone(launch, tmp_path):
     (tmp_path / "out/snapshot.pt").write_bytes(before["snapshot.pt"][:999])
     launch.torchrun(*words, 4).refuses("snapshot.pt is damaged")
     (tmp_path / "out/snapshot.pt").unlink()
-    launch.torchrun(*words, 4).refuses("another run's checkpoint.pt")
+    launch.torchrun(*words, 4).refuses("checkpoint.pt is in the way")
     launch.torchrun(2, PLATEAU, "--global_batch_size", 1).refuses("from 2 to 5000")
     launch.torchrun(2, PLATEAU, "--optimizer", "sgd", "--lr", 1e30).refuses("no longer finite")
     assert not (tmp_path / "runs/plateau/snapshot.pt").exists()

@@ -45,7 +45,7 @@ def test_it_opens_whole_and_trains_on(saved, launch, tmp_path):
 
 
 def test_every_format_and_every_job_has_a_fixture():
-    from support.saving.snapshot_format import FORMAT
+    from support.saving import FORMAT
 
     paths = list(FIXTURES.glob("format-*/*.pt"))
     assert {torch.load(path)["FORMAT"] for path in paths} == set(range(1, FORMAT + 1))

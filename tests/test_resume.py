@@ -115,7 +115,7 @@ def test_the_snapshot_before_stands_in_for_a_damaged_one(finished, unbroken, wor
     damaged = contents(finished)["snapshot.pt"]
     job = launch.torchrun(3, LESSON_3, 3, *words).succeeds()
     assert (
-        "snapshot.pt is damaged" in job.stdout
+        "snapshot.pt is damaged" in job.output
         and "Resuming from out/snapshot.previous.pt" in job.stdout
     )
     assert contents(finished)["snapshot.damaged.pt"] == damaged

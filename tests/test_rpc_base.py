@@ -1,6 +1,7 @@
 """However an RPC script is started: no hang, no false success, and nothing off the machine."""
 
 import os
+import re
 import signal
 import socket
 import time
@@ -80,7 +81,9 @@ def test_survivors_fail_with_no_launcher_to_end_them(script, role, action, words
     deadline = time.monotonic() + (TIMEOUT + 45 if action == "SIGSTOP" else 30)
     for job in jobs:
         job.fails(deadline - time.monotonic())
-        assert action == "raise" or len(job.errors) == 1, job
+        assert re.search("Connection (closed|reset)|[Tt]imed? ?out|EOF|ECONN|a bug", job.output), (
+            job
+        )
     if action != "SIGSTOP":
         victim.fails(deadline - time.monotonic())
     assert action != "raise" or "a bug" in "".join(job.output for job in launch.jobs)
@@ -91,7 +94,7 @@ def test_survivors_fail_with_no_launcher_to_end_them(script, role, action, words
 def test_plain_python_fails_and_leaves_nothing(script, action, words, launch):
     job = launch.python(script, *words, "--timeout", TIMEOUT, **at_a_call(1, action))
     job.wait_for("fault")
-    job.refuses("rank 1" if action == "SIGKILL" else "Timed out", seconds=30)
+    assert ("rank 1" if action == "SIGKILL" else "Timed out") in job.fails(30).output
 
 
 @scripts(RNN)

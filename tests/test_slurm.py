@@ -9,7 +9,7 @@ from harness.llamas import assert_same_model, edited_series
 from harness.results import assert_same_run, metrics
 from harness.slurm import one_node_cluster
 from harness.tokens import stored
-from llm_tutorial_series.support.runtime.files import lock
+from llm_tutorial_series.support.saving import lock
 
 
 def test_a_warned_job_saves_is_requeued_and_finishes(small, launch, tmp_path):

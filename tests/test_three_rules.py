@@ -77,7 +77,7 @@ def test_a_snapshot_with_zeros_in_a_tensor_is_not_used(script, run, tmp_path):
     if script == ONE_FILE:
         run(2).refuses("snapshot.pt is damaged")
         return
-    assert "snapshot.previous.pt is used" in run(2).succeeds().stdout
+    assert "Resuming from out/snapshot.previous.pt" in run(2).succeeds().stdout
     assert path.with_name("snapshot.damaged.pt").read_bytes() == damaged
     run(2, "unbroken").succeeds()
     assert_close(path.parent, tmp_path / "unbroken", 0)

@@ -68,15 +68,13 @@ def test_only_our_own_files_in_previous_are_replaced(small, launch, tmp_path):
     for path in (previous / "checkpoint.pt", previous / "notes.md", tmp_path / "out/.probe"):
         path.write_text("mine")
     launch.python(*words, 1).succeeds()
-    launch.python(*words, 2).refuses("out/previous/checkpoint.pt")
-    assert contents(previous) == {"checkpoint.pt": b"mine", "notes.md": b"mine"}
-    (previous / "checkpoint.pt").unlink()
     for epochs in (2, 3):
         assert (
             "an earlier run are now in out/previous"
             in launch.python(*words, epochs).succeeds().stdout
         )
     assert len(metrics(previous)) == 2
+    assert [path.read_text() for path in previous.glob("*.earlier-*")] == ["mine"]
     assert (previous / "notes.md").read_text() == (tmp_path / "out/.probe").read_text() == "mine"
 
 
@@ -84,8 +82,14 @@ def test_a_kill_while_results_move_to_previous(small, launch, tmp_path):
     words = [LESSON_1, 1, "--data", small, "--model", "mlp", "--out", "out"]
     launch.python(*words).succeeds()
     before = contents(tmp_path / "out")
-    code = "import os, pathlib\ndef replace(path, target, real=pathlib.Path.replace):\n"
-    code += "    real(path, target)\n    os.kill(os.getpid(), 9)\npathlib.Path.replace = replace"
+    code = """
+import os
+def replace(path, target, real=os.replace):
+    real(path, target)
+    if str(target) == "out/previous/metrics.jsonl":
+        os.kill(os.getpid(), 9)
+os.replace = replace
+"""
     launch.python(*words, "--seed", 1, patch={"code": code}).fails()
     launch.python(*words, "--seed", 1).succeeds()
     assert contents(tmp_path / "out/previous") | {".lock": b""} == before

@@ -2,8 +2,8 @@
 
     python tools/sync_support.py
 
-A package's original is in the first of FOLDERS that has it. A folder gets, whole, the packages
-that its scripts import, and those that they import in turn.
+A file's original is in the first of FOLDERS that has it. A folder gets the files that its scripts
+import, and those that they import in turn.
 """
 
 import re
@@ -17,7 +17,8 @@ FOLDERS = [
 ]
 WITH_SUPPORT = [folder for folder in FOLDERS if (ROOT / folder / "support").is_dir()]
 # In layers: each imports only those before it.
-PACKAGES = ["runtime", "reporting", "data", "saving", "rpc", "vision", "language"]
+MODULES = ["runtime", "stopping", "reporting", "saving", "text", "data", "image_files", "vision"]
+MODULES += ["rpc", "shards", "image_job", "language"]
 IN_EVERY_FOLDER = ["__init__.py", "launch.sh"]
 SAMPLES = {
     "rnn_rpc/sample_data": "llm_tutorial_series/sample_data",
@@ -26,10 +27,14 @@ SAMPLES = {
 }
 
 
-def home(entry: str) -> Path:
-    """The support/ that has the original of this package or file."""
-    supports = [ROOT / folder / "support" for folder in WITH_SUPPORT]
-    return next(support for support in supports if (support / entry).exists())
+def home(name: str) -> Path:
+    """The original of this file or package."""
+    paths = [ROOT / folder / "support" / name for folder in WITH_SUPPORT]
+    return next(path for path in paths if path.exists())
+
+
+def sources(module: str) -> list[Path]:
+    return sorted(home(module).glob("*.py")) if module == "language" else [home(f"{module}.py")]
 
 
 def scripts(folder: Path) -> list[Path]:
@@ -37,21 +42,23 @@ def scripts(folder: Path) -> list[Path]:
     return [path for place in places for path in (folder / place).glob("*.py")]
 
 
-def imported_packages(paths: Iterable[Path]) -> set[str]:
-    text = "".join(path.read_text() for path in paths)
-    return set(re.findall(r"from (?:support\.|\.\.)(\w+)", text)) & set(PACKAGES)
+def imported_modules(paths: Iterable[Path]) -> set[str]:
+    found = set()
+    for path in paths:
+        prefix = {"support": r"\.", "language": r"\.\."}.get(path.parent.name, r"support\.")
+        found |= set(re.findall(rf"from {prefix}(\w+) import", path.read_text()))
+    return found
 
 
 def originals(folder: Path) -> dict[str, Path]:
     """Each file that the folder's support/ should have, and the file that it is a copy of."""
-    files = {name: home(name) / name for name in IN_EVERY_FOLDER}
-    used = imported_packages(scripts(folder))
-    for package in reversed(PACKAGES):
-        if package in used:
-            modules = list((home(package) / package).glob("*.py"))
-            used |= imported_packages(modules)
-            files |= {f"{package}/{module.name}": module for module in modules}
-    return files
+    paths = list(map(home, IN_EVERY_FOLDER))
+    used = imported_modules(scripts(folder))
+    for module in reversed(MODULES):
+        if module in used:
+            paths += sources(module)
+            used |= imported_modules(sources(module))
+    return {path.as_posix().rpartition("/support/")[2]: path for path in paths}
 
 
 def git_attributes() -> str:
@@ -59,10 +66,9 @@ def git_attributes() -> str:
     copies = ["*/DIFFS.md", "llm_tutorial_series/slurm/sbatch_run.sh"]
     copies += [f"{copy}/**" for copy in SAMPLES.values()]
     for folder in WITH_SUPPORT:
-        entries = {name.split("/")[0] for name in originals(ROOT / folder)}
-        for entry in sorted(entries):
-            if home(entry) != ROOT / folder / "support":
-                copies.append(f"{folder}/support/{entry}" + ("/**" if entry in PACKAGES else ""))
+        for name, original in sorted(originals(ROOT / folder).items()):
+            if original != ROOT / folder / "support" / name:
+                copies.append(f"{folder}/support/{name}")
     lines = [f"{copy} linguist-generated\n" for copy in copies]
     return "# Written by tools/sync_support.py.\n" + "".join(lines)
 

@@ -12,12 +12,13 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import Dataset
 
-from support.runtime import Parser, count, local_device
-from support.runtime.network import stay_on_loopback
-from support.vision import MODELS, add_image_arguments
+import task
+from support.runtime import LOOPBACK, Parser, count, local_device
+from support.vision import MODELS
 
 SHAPE = (1, 28, 28)
 CLASSES = 10
+FACTS = {"shape": SHAPE, "classes": list(range(CLASSES))}
 
 
 def start() -> tuple[Namespace, torch.device]:
@@ -26,10 +27,13 @@ def start() -> tuple[Namespace, torch.device]:
     parser.add_argument("--tuned", action="store_true")
     parser.add_argument("--cpu_settings", action="store_true")
     parser.add_argument("--light", action="store_true")
-    add_image_arguments(parser)
+    parser.add_run()
+    parser.add_workers()
+    task.add_arguments(parser)
     parser.add_timeout()
     args = parser.parse()
-    stay_on_loopback()
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ.setdefault(variable, LOOPBACK)
     device = local_device(
         args.device, int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
     )

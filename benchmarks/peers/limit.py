@@ -5,27 +5,26 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from common import Epoch, join_group, start
 
-from support.data import load_batch
-from support.runtime.process import set_allocator_to_keep_memory
-from support.vision import build_model, build_optimizer, load_images
+import task
+from support.runtime import tune_process_for_cpu
+from support.vision import load_images
 
 
 def main() -> None:
     args, device = start()
     join_group(device)
     data = load_images(args)
-    set_allocator_to_keep_memory()
-    model = build_model(args, data.shape, data.classes).to(device)
-    optimizer = build_optimizer(args, model.parameters())
+    tune_process_for_cpu(device)
+    model = task.build_model(args, data.facts).to(device)
+    optimizer = task.build_optimizer(args, model)
     # All loaded beforehand. One batch over and over would be learnt by heart, and its tiny
     # gradients are slow.
     rows = torch.arange(len(data.train) // dist.get_world_size()).split(args.batch_size)
     batches = [
-        load_batch(data.train, row, device, args.seed, 0)
-        for row in rows
-        if len(row) == args.batch_size
+        batch
+        for batch, size in data.load(data.train, rows, device, args)
+        if size == args.batch_size
     ]
-
     for number in range(1, args.total_epochs + 1):
         dist.barrier()
         epoch = Epoch(args, number)

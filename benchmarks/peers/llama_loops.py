@@ -7,6 +7,7 @@ library's Llama under fully_shard. Like the lessons, they score one held-out bat
 """
 
 import json
+import os
 import time
 from argparse import Namespace
 from collections.abc import Callable
@@ -20,7 +21,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 import recipe
 from llama import Config, Llama
 from support.language import Architecture, fetch_model, initialise, load_text, open_config
-from support.runtime import Parser, local_device, process, torchrun_layout
+from support.runtime import LOOPBACK, Parser, local_device, torchrun_layout, tune_process_for_cpu
 
 
 def build(source: Any, device: torch.device, args: Namespace) -> tuple[torch.nn.Module, Any]:
@@ -50,9 +51,10 @@ def main(args: Namespace, architecture: Architecture, build: Callable[..., Any])
     device = local_device(args.device, *torchrun_layout())
     if device.type != "cpu":
         torch.accelerator.set_device_index(device.index)
-    process.set_backend_environment()
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ.setdefault(variable, LOOPBACK)
     if args.cpu_settings:
-        process.tune_process_for_cpu(device)
+        tune_process_for_cpu(device)
     dist.init_process_group(dist.get_default_backend_for_device(device))
     source = open_config(args, architecture)
     fetch_model(source, args)

@@ -3,14 +3,14 @@
 from argparse import Namespace
 
 import multigpu_torchrun as lesson
-from common import CLASSES, SHAPE, ordinary_datasets
+from common import FACTS, ordinary_datasets
 
 import task
 from support.data import Data
 
 
 def load_data(args: Namespace) -> Data:
-    return Data(*ordinary_datasets(args), facts={"shape": SHAPE, "classes": list(range(CLASSES))})
+    return Data(*ordinary_datasets(args), facts=FACTS)
 
 
 if __name__ == "__main__":

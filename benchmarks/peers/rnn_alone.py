@@ -5,15 +5,15 @@ import torch
 
 from corpus import PADDING, load_corpus, windows
 from rnn import LanguageModel
-from support.reporting import Progress, RunDirectory
-from support.runtime import single_device
-from support.runtime.process import set_allocator_to_keep_memory
+from support.reporting import Progress
+from support.runtime import single_device, tune_process_for_cpu
+from support.saving import RunDirectory
 
 
 def main() -> None:
     args = example.arguments().parse()
     corpus = load_corpus(args)
-    set_allocator_to_keep_memory()
+    tune_process_for_cpu(single_device(args.device))
     results = RunDirectory(args, corpus.facts)
     torch.manual_seed(args.seed)
     model = LanguageModel(len(corpus.vocabulary), args).to(single_device(args.device))

@@ -6,7 +6,7 @@ from typing import Any
 
 import batch_update_server as example
 
-from support.data import load_batch
+from support.image_job import load_batch
 
 DELAY = 0.02
 

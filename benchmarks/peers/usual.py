@@ -8,12 +8,12 @@ the process.
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from common import CLASSES, SHAPE, Epoch, join_group, ordinary_datasets, start, usual_model
+from common import FACTS, Epoch, join_group, ordinary_datasets, start, usual_model
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, DistributedSampler
 
-from support.runtime.process import pin_to_own_cores, tune_process_for_cpu
-from support.vision import build_model, build_optimizer, set_learning_rate
+import task
+from support.runtime import pin_to_own_cores, tune_process_for_cpu
 
 
 def main() -> None:
@@ -28,19 +28,20 @@ def main() -> None:
         train, args.batch_size, sampler=sampler, drop_last=True, pin_memory=device.type != "cpu"
     )
     test_loader = DataLoader(test, args.batch_size, sampler=DistributedSampler(test, shuffle=False))
-    module = build_model(args, SHAPE, ["class"] * CLASSES) if args.tuned else usual_model(args)
+    module = task.build_model(args, FACTS) if args.tuned else usual_model(args)
     model = DDP(module.to(device), gradient_as_bucket_view=args.tuned)
     weights = model.parameters()
-    optimizer = build_optimizer(args, weights) if args.tuned else torch.optim.Adam(weights, args.lr)
+    optimizer = (
+        task.build_optimizer(args, model) if args.tuned else torch.optim.Adam(weights, args.lr)
+    )
 
     for number in range(1, args.total_epochs + 1):
         epoch = Epoch(args, number)
         sampler.set_epoch(number)
         model.train()
         for images, labels in loader:
-            set_learning_rate(
-                optimizer, args, (number - 1 + epoch.steps / len(loader)) / args.total_epochs
-            )
+            done = (number - 1 + epoch.steps / len(loader)) / args.total_epochs
+            optimizer.param_groups[0]["lr"] = args.lr * task.schedule(args, done)
             loss = F.cross_entropy(model(images.to(device)), labels.to(device))
             optimizer.zero_grad()
             loss.backward()

@@ -16,9 +16,9 @@ from common import Epoch, start, usual_dataset, usual_model
 from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
 
-from support.data import load_batches, shuffled_batches
-from support.runtime.process import pin_to_own_cores, tune_process_for_cpu
-from support.vision import build_model, build_optimizer, load_images
+import task
+from support.runtime import pin_to_own_cores, tune_process_for_cpu
+from support.vision import load_images
 
 
 class OurBatches:
@@ -36,11 +36,11 @@ class OurBatches:
     def __iter__(self) -> Iterator[Any]:
         self.epoch += 1
         args = self.args
-        train = self.data.train
-        batches = shuffled_batches(
-            len(train), args.batch_size * self.world_size, args.seed, self.epoch
+        batches = self.data.shuffled_batches(
+            args.batch_size * self.world_size, args.seed, self.epoch
         )
-        return load_batches(train, batches[:, self.rank :: self.world_size], self.device, args)
+        rows = batches[:, self.rank :: self.world_size]
+        return (batch for batch, _ in self.data.load(self.data.train, rows, self.device, args))
 
 
 class Classifier(lightning.LightningModule):
@@ -51,7 +51,7 @@ class Classifier(lightning.LightningModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         if self.args.tuned:
-            return build_optimizer(self.args, self.parameters())
+            return task.build_optimizer(self.args, self)
         return torch.optim.Adam(self.parameters(), self.args.lr)
 
     def on_train_epoch_start(self) -> None:
@@ -74,7 +74,7 @@ def main() -> None:
         loader = OurBatches(args, device)
         tune_process_for_cpu(device)
         pin_to_own_cores(device)
-        model = build_model(args, loader.data.shape, loader.data.classes)
+        model = task.build_model(args, loader.data.facts)
     else:
         loader = DataLoader(usual_dataset(args.data), args.batch_size, shuffle=True, drop_last=True)
         model = usual_model(args)

@@ -1,8 +1,6 @@
 """What the recipes share: their set-up, batches that follow from the step, and their snapshots."""
 
 import contextlib
-import json
-import random
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
@@ -19,21 +17,41 @@ from torch.utils.data import Dataset, default_collate
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))  # For support/, in every recipe.
 
-from support import runtime
-from support.data import Data, difference
-from support.reporting import require_finite
-from support.runtime import UsageError, count, process, say
-from support.saving import throwaway_step
+from support.data import Data
+from support.runtime import (
+    Parser,
+    UsageError,
+    broadcast,
+    count,
+    local_device,
+    restart_safe_store,
+    say,
+    seed_cpu,
+    set_up_process,
+    torchrun_layout,
+)
+from support.saving import (
+    MOVE_IT,
+    SnapshotFile,
+    claim,
+    difference,
+    not_ours,
+    require_finite,
+    save_weights,
+    settings_of,
+    warming_up,
+    write_metrics,
+)
+from support.stopping import StopVote, in_workers
 
 # A resume refuses a change in any other flag. It compares the data itself, and not its path.
 MAY_CHANGE = ("steps", "patience", "workers", "out", "device", "timeout", "data", "test_data")
 RESULTS = ("checkpoint.pt", "metrics.jsonl", "best.pt", "samples.png")
-MOVE_IT = "Move it away, or choose another --out."
 
 
-def arguments(description: str | None, steps: int, rates: dict[str, float]) -> runtime.Parser:
+def arguments(description: str | None, steps: int, rates: dict[str, float]) -> Parser:
     """The flags of every recipe. `rates` has each optimizer's default learning rate."""
-    parser = runtime.Parser(description)
+    parser = Parser(description)
     add = parser.add_argument
     out = Path("runs", Path(sys.argv[0]).stem)
     add("--steps", type=count, default=steps, help="steps to train in all")
@@ -49,16 +67,15 @@ def arguments(description: str | None, steps: int, rates: dict[str, float]) -> r
 
 
 def ddp_setup(args: Namespace) -> torch.device:
-    device = runtime.local_device(args.device, *runtime.torchrun_layout())
-    process.exit_with_launcher()
-    process.set_backend_environment()
+    device = local_device(args.device, *torchrun_layout())
+    set_up_process(device)
     # The device comes first: a group that is made before it would put every process on device 0.
     if device.type != "cpu":
         torch.accelerator.set_device_index(device.index)
     backend = dist.get_default_backend_for_device(device)
     timeout = timedelta(seconds=args.timeout)
     # Not the default env://, whose store still lists the dead workers after a restart.
-    store, rank, world_size = runtime.restart_safe_store(timeout, device.type)
+    store, rank, world_size = restart_safe_store(timeout, device.type)
     # Bind the group to this device. Otherwise the backend has to guess which one it uses.
     bound = None if device.type == "cpu" else device
     dist.init_process_group(
@@ -74,7 +91,7 @@ def warm_up(model: DDP, *inputs: torch.Tensor) -> None:
     DDP regroups its buckets after the first pass, which changes the rounding. A resumed run would
     otherwise differ from an unbroken one.
     """
-    with throwaway_step(model):
+    with warming_up(model):
         outputs = model(*inputs)
         if isinstance(outputs, torch.Tensor):
             outputs = [outputs]
@@ -92,10 +109,7 @@ def seed_from(*position: int) -> None:
 
 def seed_cpu_from(*position: int) -> None:
     # Unlike a string's, the hash of integers is the same in every process.
-    seed = hash(position) % 2**32
-    torch.default_generator.manual_seed(seed)
-    random.seed(seed)
-    np.random.seed(seed)
+    seed_cpu(hash(position) % 2**32)
 
 
 class Seeded(Dataset):
@@ -120,7 +134,7 @@ def load(fetch: Callable[[Any], Any], batches: Iterable[Any], args: Namespace) -
     seeded = Seeded(fetch)
     loader: Iterable[Any] = map(seeded.__getitem__, batches)
     if args.workers:
-        loader = runtime.in_workers(seeded, batches, args.workers, False, args.timeout)
+        loader = in_workers(seeded, batches, args.workers, False, args.timeout)
     for batch in loader:
         if isinstance(batch, UsageError):
             raise batch
@@ -184,46 +198,37 @@ class Run:
 
     def __init__(self, args: Namespace) -> None:
         self.args = args
-        self.path = args.out / "snapshot.pt"
-        self.keep_as = args.out / "snapshot.previous.pt"
+        self.file = SnapshotFile(args.out)
         self.step = 0
         self.history: list[dict[str, Any]] = []  # The lines of metrics.jsonl.
         self.losses: dict[str, list[float]] = {}  # Of each step since the last evaluation.
         self.unread: dict[str, list[torch.Tensor]] = {}  # Reading makes a step wait for the device.
         self.values: dict[str, Any] = {}  # Plain ones, which the recipe wants in the snapshot.
         self.is_writer = dist.get_rank() == 0
-        self.vote = runtime.StopVote()
+        self.vote = StopVote()
         self.vote.join(args.timeout)
         if self.is_writer:
-            self.lock = runtime.claim(args.out)
+            self.lock = claim(args.out)
 
-    def read_snapshot(self) -> dict[str, Any]:
-        if not self.path.exists():
-            for name in RESULTS:
-                if (self.args.out / name).exists():
-                    raise UsageError(f"{self.args.out} has another run's {name}. {MOVE_IT}")
-            return {}
-        try:
-            snapshot = runtime.load_tensors(self.path, MOVE_IT)
-        except runtime.Damaged:
-            if not self.keep_as.exists():
-                raise
-            snapshot = runtime.load_tensors(self.keep_as, MOVE_IT)
-            say(f"note: {self.path} is damaged, so {self.keep_as} is used.")
-            self.keep_as = self.args.out / "snapshot.damaged.pt"
-        if not isinstance(snapshot, dict) or "the script" not in snapshot.get("SETTINGS", {}):
-            raise UsageError(f"{self.path} is from another script. {MOVE_IT}")
+    def read_snapshot(self) -> dict[str, Any] | None:
+        snapshot = self.file.read()
+        self.file.report_damage(has_other_copy=bool(snapshot))
+        if snapshot and "the script" not in snapshot["SETTINGS"]:
+            raise UsageError(f"{self.file.path} is from another script. {MOVE_IT}")
+        for name in RESULTS:
+            if not snapshot and (self.args.out / name).exists():
+                raise not_ours(self.args.out / name)
         return snapshot
 
     def resume(self, parts: dict[str, Any], data: str, fingerprints: dict[str, Any]) -> None:
         """`parts` have a state_dict, under their names in the snapshot. The rest names the data."""
-        flags = runtime.recorded(self.args)
+        flags = settings_of(self.args)
         self.parts = parts
         self.fingerprints = fingerprints
         self.settings = {"the script": Path(sys.argv[0]).name, "the data": data}
         self.settings |= {f"--{name}": str(flags[name]) for name in flags if name not in MAY_CHANGE}
-        found = self.read_snapshot() if self.is_writer else {}
-        snapshot = runtime.gather(found, self.args.timeout)[0]
+        found = self.read_snapshot() if self.is_writer else None
+        snapshot = broadcast(found, self.args.timeout)
         if snapshot:
             self.require_same_job(snapshot)
             for name, part in parts.items():
@@ -232,7 +237,7 @@ class Run:
             self.history = snapshot["HISTORY"]
             self.losses = snapshot.get("LOSSES", {})
             self.values = {name: snapshot.get(name, value) for name, value in self.values.items()}
-            say(f"Resuming from {self.path}: step {self.step}.")
+            say(f"Resuming from {snapshot['PATH']}: step {self.step}.")
             if self.step >= self.args.steps:
                 say("Nothing to train: the job is already finished. Raise --steps to carry on.")
             self.write_metrics()  # A kill may have come between the two files.
@@ -250,7 +255,7 @@ class Run:
         for split, saved in snapshot.get("FINGERPRINTS", {}).items():
             if how := difference(saved, self.fingerprints[split]):
                 raise UsageError(
-                    f"{self.path} is from other data ({how}). Put that back, or use another --out."
+                    f"{out} is from other data ({how}). Put that back, or use another --out."
                 )
 
     def steps(self, batches: Iterable[Any]) -> Iterator[Any]:
@@ -314,19 +319,17 @@ class Run:
         self.require_finite()
         snapshot = {name: part.state_dict() for name, part in self.parts.items()} | self.values
         snapshot |= {"STEP": self.step, "HISTORY": self.history, "LOSSES": self.losses}
-        snapshot |= {"FORMAT": 1, "SETTINGS": self.settings, "FINGERPRINTS": self.fingerprints}
-        runtime.save_tensors(self.path, snapshot, self.keep_as)
-        self.keep_as = self.args.out / "snapshot.previous.pt"
+        snapshot |= {"SETTINGS": self.settings, "FINGERPRINTS": self.fingerprints}
+        self.file.write(snapshot)
         self.write_metrics()
 
     def write_metrics(self) -> None:
         if self.is_writer:
-            lines = "".join(f"{json.dumps(row)}\n" for row in self.history)
-            runtime.write_atomically(self.args.out / "metrics.jsonl", lines.encode())
+            write_metrics(self.args.out, self.history)
 
     def save_weights(self, weights: dict[str, Any], name: str = "checkpoint.pt") -> None:
         if self.is_writer:
-            runtime.save_weights(self.args.out / name, weights)
+            save_weights(self.args.out / name, weights)
 
     def close(self) -> None:
         self.vote.close()

@@ -112,7 +112,7 @@ def main(args: Namespace) -> None:
         raise UsageError(f"{len(test)} held-out pairs leave some ranks without one. Give more.")
 
     module = TwoTowers().to(device)
-    model = DDP(module, device_ids=None if device.type == "cpu" else [device.index])
+    model = DDP(module)
     queries, keys = torch.utils.data.default_collate([train[0], train[1]])
     basics.warm_up(model, queries.to(device), keys.to(device))
     optimizer = OPTIMIZERS[args.optimizer](module.parameters(), lr=args.lr)

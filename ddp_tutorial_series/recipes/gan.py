@@ -19,7 +19,8 @@ from torchvision.utils import save_image
 
 import basics
 import sample
-from support.runtime import count, one_line_errors, replacing_result
+from support.runtime import count, one_line_errors
+from support.saving import replacing_result
 
 NOISE = 32  # The length of the generator's input.
 
@@ -171,9 +172,8 @@ def main(args: Namespace) -> None:
     basics.seed_from(args.seed)
     train, test = make_data()
 
-    device_ids = None if device.type == "cpu" else [device.index]
-    generator = DDP(make_generator().to(device), device_ids=device_ids)
-    discriminator = DDP(make_discriminator().to(device), device_ids=device_ids)
+    generator = DDP(make_generator().to(device))
+    discriminator = DDP(make_discriminator().to(device))
     real, noise = torch.utils.data.default_collate([train[0], train[1]])
     basics.warm_up(generator, noise.to(device))
     basics.warm_up(discriminator, real.to(device))

@@ -20,7 +20,8 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 import basics
 import sample
-from support.runtime import count, on_cpu, one_line_errors, say, whole
+from support.runtime import count, one_line_errors, say, whole
+from support.saving import on_cpu
 
 OPTIMIZERS = {"adam": torch.optim.Adam, "sgd": torch.optim.SGD}
 
@@ -60,7 +61,7 @@ def main(args: Namespace) -> None:
     train, test = make_data()
 
     module = make_model().to(device)
-    model = DDP(module, device_ids=None if device.type == "cpu" else [device.index])
+    model = DDP(module)
     basics.warm_up(model, torch.stack([train[0][0], train[1][0]]).to(device))
     optimizer = OPTIMIZERS[args.optimizer](module.parameters(), lr=args.lr)
     scheduler = ReduceLROnPlateau(optimizer, factor=0.3, patience=args.lr_patience)

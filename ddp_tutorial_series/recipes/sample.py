@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from torch.utils.data import TensorDataset
 
-from support.runtime import replacing
+from support.saving import replacing
 
 DIRECTORY = Path(__file__).resolve().parent.parent / "sample_data"
 

@@ -34,9 +34,9 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 import basics
 import sample
-from support.data import of_checksum
-from support.runtime import Parser, UsageError, checksum_files, one_line_errors, say, up_to
-from support.vision import as_seen
+from support.image_files import as_seen
+from support.runtime import Parser, UsageError, one_line_errors, say, up_to
+from support.saving import checksum_files
 
 OPTIMIZERS = {"adam": torch.optim.Adam, "sgd": torch.optim.SGD}
 TARS = (".tar", ".tar.gz", ".tgz")
@@ -309,13 +309,13 @@ def main(args: Namespace) -> None:
     train, test = find_data(args)
     data = f"{describe(train)}, and held out {describe(test)}"
     fingerprints = {
-        "train": of_checksum(len(train), checksum_files(train, args)),
-        "test": of_checksum(len(test), checksum_files(test, args)),
+        "train": {"length": len(train), "checksums": [checksum_files(train, args)]},
+        "test": {"length": len(test), "checksums": [checksum_files(test, args)]},
     }
 
     basics.seed_from(args.seed)
     module = make_model(args.classes).to(device)
-    model = DDP(module, device_ids=None if device.type == "cpu" else [device.index])
+    model = DDP(module)
     optimizer = OPTIMIZERS[args.optimizer](module.parameters(), lr=args.lr)
 
     run.values["SAMPLE_COUNTS"] = None

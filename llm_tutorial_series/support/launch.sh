@@ -32,7 +32,7 @@ read_arguments() {
 default_processes() {
   local device=auto
   [[ " ${arguments[*]-} " =~ \ --device[\ =]cpu\  ]] && device=cpu
-  (cd -- "$folder" && "$python" -c "from support.runtime import default_processes as n; print(n('$device'))")
+  (cd -- "$folder" && "$python" -c "from support.runtime import default_processes as n; print(n('$device'))") | tail -n 1
 }
 
 # torchrun's own store would listen on every interface, and whoever reaches it can run code in the job. So this

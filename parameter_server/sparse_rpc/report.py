@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from support.reporting import require_finite
-from support.runtime import is_json_with, not_ours, write_atomically
+from support.saving import is_json_with, not_ours, require_finite, write_atomically
 
 from .metrics import Metrics, summarise, table
 from .trainers import DdpTrainer
@@ -22,7 +21,7 @@ def findings(trainers: dict[str, DdpTrainer]) -> Findings:
     first = next(iter(trainers.values())).module
     found = {}
     for name, trainer in trainers.items():
-        require_finite(trainer.losses, {})
+        require_finite(trainer.losses, {}, lambda: "Lower --lr.")
         pairs = zip(trainer.module.parameters(), first.parameters(), strict=True)
         difference = max((ours - theirs).abs().max().item() for ours, theirs in pairs)
         found[name] = {

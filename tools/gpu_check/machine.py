@@ -18,10 +18,13 @@ MOST_SECONDS = 300
 # Run in another process, so that this one holds no device while the jobs do.
 DESCRIBE = """
 import json, platform, torch, torch.distributed as dist
-from support.runtime.devices import look_for_accelerator, missing_backend
-kind, trouble = look_for_accelerator()
-problem = missing_backend(kind) if kind else "PyTorch finds no accelerator here"
-found = {"problem": trouble or problem}
+from support.runtime import has_backend
+kind = getattr(torch.accelerator.current_accelerator(check_available=True), "type", None)
+found = {"problem": None}
+if kind is None:
+    found["problem"] = "PyTorch finds no accelerator here that it can use"
+elif not has_backend(kind):
+    found["problem"] = f"this PyTorch has no distributed backend for {kind}"
 if not found["problem"]:
     backend, module = dist.get_default_backend_for_device(kind), torch.get_device_module(kind)
     version = ".".join(map(str, torch.cuda.nccl.version())) if backend == "nccl" else ""

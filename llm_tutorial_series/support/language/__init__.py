@@ -11,6 +11,7 @@ from .gradient_norm import norm_over_all_ranks
 from .layouts import Dimension, Layout, check_layout, stage_layers
 from .llama_config import PRESETS
 from .loading import load_text, tokenise_only
+from .main_memory import require_memory
 from .memory_plan import fit_in_memory, print_memory_plan
 from .mixture import Mixture
 from .model_source import fetch_model, open_config, read_model

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..runtime import TextFile, UsageError
-from ..runtime.text_files import LONGEST_LINE, ByteFile, tidied
+from ..runtime import UsageError
+from ..text import LONGEST_LINE, ByteFile, TextFile, tidied
 
 LARGEST = 1 << 40
 PART_SIZES = (1 << 18, 1 << 23)  # The least and most characters that a part aims at.

@@ -2,15 +2,14 @@
 
 import glob
 import os
-from argparse import Namespace
+from argparse import Action, Namespace
 from pathlib import Path
 from typing import Any
 
 from ..runtime import UsageError, say
-from ..runtime.cli import Extend
 
 
-class Paths(Extend):
+class Paths(Action):
     """Takes several paths. A single one is not put in a list, so run.json has it as a string."""
 
     def __call__(self, parser: Any, args: Namespace, values: Any, flag: str | None = None) -> None:

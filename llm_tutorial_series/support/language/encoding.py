@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from ..runtime.text_files import tidied
+from ..text import tidied
 from .corpus import CONTEXT, Part
 from .tokenizing import Bytes, Window
 

@@ -13,9 +13,8 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch.distributed.tensor import DTensor
 
-from ..reporting import RunDirectory
-from ..runtime import UsageError, gather, note, once_per_node, say, write_atomically
-from ..runtime.files import cannot_write
+from ..runtime import UsageError, gather, note, once_per_node, say
+from ..saving import RunDirectory, write_atomically, writing
 from .architecture import hub_name, part_of, tensors_of
 from .llama_config import INDEX
 from .model_directory import exported_step, install_export
@@ -68,8 +67,9 @@ def export_model(weights: Any, source: Source, out: RunDirectory, step: int) -> 
             describe(temporary, source, index | {"metadata": metadata}, dtype)
         # Checksumming the files may outlast the timeout, which once_per_node allows.
         once_per_node(lambda: put_in_place(temporary, out), timeout)
-    except OSError as error:
-        raise cannot_write(model, error) from error
+    except OSError:
+        with writing(model):
+            raise
     except SafetensorError as error:
         raise UsageError(
             f"cannot write {model} ({error}). Make room there, and run this again."

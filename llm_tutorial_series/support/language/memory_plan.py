@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from ..runtime import UsageError, require_memory, say
-from ..runtime.process import set_allocator_to_return_memory
+from ..runtime import UsageError, say
 from .architecture import Architecture
 from .layouts import Layout, check_layout, stage_layers
+from .main_memory import require_memory, set_allocator_to_return_memory
 from .model_source import Source, read_config
 
 SNAPSHOT = "copy for a background save"

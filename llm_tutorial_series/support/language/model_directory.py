@@ -13,8 +13,8 @@ import shutil
 from collections.abc import Collection
 from pathlib import Path
 
-from ..runtime import UsageError, is_json_with, not_ours, say, write_atomically
-from ..runtime.files import add_name, checksum
+from ..runtime import UsageError, say
+from ..saving import checksum, is_json_with, link_or_copy, not_ours, write_atomically
 from .llama_config import INDEX, read_json
 
 RECORD = ".exported.json"
@@ -115,4 +115,4 @@ def remove_files(directory: Path, names: Collection[str]) -> None:
 def copy_files(source: Path, target: Path, names: Collection[str]) -> None:
     for name in sorted(names, key=lambda name: name == INDEX):
         (target / name).parent.mkdir(parents=True, exist_ok=True)
-        add_name(source / name, target / name)
+        link_or_copy(source / name, target / name)

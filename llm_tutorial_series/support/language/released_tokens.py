@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..runtime import TextFile, UsageError, once_per_node, say, with_progress, write_atomically
-from ..runtime.files import checksum, lock, replacing
+from ..runtime import UsageError, once_per_node, say
+from ..saving import checksum, lock, replacing, write_atomically
+from ..text import TextFile, with_progress
 from .layouts import Layout
 from .llama_config import PRESETS, read_json
 from .model_source import COMPANIONS, locate

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from ..runtime import CPU, UsageError, gather, map_tensors, say
-from ..runtime.limits import usable_memory
+from ..runtime import CPU, UsageError, gather, say
+from ..saving import map_tensors
 from .export import export_dtype
+from .main_memory import usable_memory
 from .memory_plan import peak_memory_mb
 from .snapshot_directories import KEPT, complete_snapshots
 

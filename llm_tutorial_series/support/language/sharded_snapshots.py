@@ -16,20 +16,18 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.tensor import DTensor
 
-from ..reporting import Progress, RunDirectory, elect_writer, require_finite
-from ..reporting.divergence import NONE_GOOD
-from ..runtime import (
-    UsageError,
-    gather,
+from ..runtime import UsageError, gather, gloo_group, on_every_rank, one_line_errors, say
+from ..saving import (
+    RunDirectory,
+    changes_since,
+    elect_writer,
     map_tensors,
-    on_every_rank,
-    one_line_errors,
+    require_finite,
     require_same,
-    say,
+    settings_of,
+    shared_settings,
+    writing,
 )
-from ..runtime.collectives import gloo_group
-from ..runtime.files import cannot_write
-from ..runtime.settings import changes_since, declared, recorded
 from .architecture import tensors_of
 from .released_tokens import upgrade_facts
 from .room import has_memory_for_a_copy, require_disk_room
@@ -59,10 +57,7 @@ def claim_shared_directory(args: Namespace) -> RunDirectory:
             f"{args.out}, so no snapshot could be resumed. Put --out on a file system that all "
             "nodes share."
         )
-    own = declared(args, "per_node")
-    require_same(
-        {name: value for name, value in recorded(args).items() if name not in own}, args.timeout
-    )
+    require_same(shared_settings(args), args.timeout)
     # Beside a snapshot, these files are its run's, and are written anew.
     results = () if complete_snapshots(args.out / "snapshots") else ("run.json", "metrics.jsonl")
     return RunDirectory(args, {}, writer=dist.get_rank() == 0, results=results)
@@ -80,7 +75,8 @@ def plain_errors(path: Path, saving: bool) -> Iterator[None]:
                 f"cannot {'save' if saving else 'load'} {path}: {failure}"
             ) from error
         if saving:
-            raise cannot_write(path, error) from error
+            with writing(path):
+                raise error from None
         raise UsageError(
             f"cannot read {path}: {error.strerror}. Fix that, and run this again."
         ) from error
@@ -105,7 +101,7 @@ class ShardedSnapshots:
         self.weights = tensors_of(weights)[0]
         self.optimizer = optimizer
         self.timeout = out.args.timeout
-        out.settings = recorded(out.args)
+        out.settings = settings_of(out.args)
         out.facts = facts
         require_same(facts, self.timeout)
         self.directory = out.path / "snapshots"
@@ -133,7 +129,7 @@ class ShardedSnapshots:
         slices = {n: w.to_local() if isinstance(w, DTensor) else w for n, w in self.weights.items()}
         buffers = {name: buffer.detach() for name, buffer in tensors_of(self.model)[1].items()}
         require_finite([], slices, self.divergence.advice)
-        self.out.begin(Progress(history=progress.history))
+        self.out.begin(progress.history)
         position = {
             "format": FORMAT,
             "progress": asdict(progress),
@@ -177,7 +173,7 @@ class ShardedSnapshots:
         if not snapshots or good == snapshots[0]:
             return ""
         if good is None:
-            return NONE_GOOD
+            return "No snapshot has scored well yet, so you may have to use another --out."
         return (
             f"To resume from {good}, the last snapshot that scored well, first delete the later "
             "ones there."
@@ -223,7 +219,7 @@ class ShardedSnapshots:
 
     def candidates(self, found: dict[int, Path]) -> dict[int, Path]:
         args = self.out.args
-        if args.steps >= max(found, default=0) or "steps" in declared(args, "unset"):
+        if args.steps >= max(found, default=0) or "steps" in args._rules.unset:
             return found
         if args.steps not in found:
             raise UsageError(
@@ -272,7 +268,7 @@ class ShardedSnapshots:
                 f"has format {saved['format']}. Use the newer version of the examples that wrote "
                 "it."
             )
-        notes = changes_since(saved["settings"], self.out.settings, self.out.args)
+        notes = changes_since(saved["settings"], self.out.args)
         now = self.out.facts
         for name in (name for name in now if saved.get(name) != now[name]):
             change = f"{saved.get(name)}; now {now[name]}"

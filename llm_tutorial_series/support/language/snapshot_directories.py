@@ -13,7 +13,7 @@ from typing import Any
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.filesystem import FileSystem
 
-from ..runtime.files import checksum
+from ..saving import checksum
 
 KEPT = 2
 POSITION = "progress.json"

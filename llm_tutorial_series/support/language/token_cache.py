@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..runtime import UsageError, say, with_progress, write_atomically
-from ..runtime.files import lock
+from ..runtime import UsageError, say
+from ..saving import lock, write_atomically
+from ..text import with_progress
 from .corpus import BadLine, Corpus, Part
 from .encoding import encode_documents, encode_examples, encode_text
 from .stored_tokens import Block, checksum_of, lengths_of

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from ..reporting import Progress, RunDirectory, require_finite
-from ..reporting.metrics import Board, append_row
-from ..runtime import UsageError, announce, gather, say
+from ..reporting import Board, print_layout
+from ..runtime import UsageError, gather, say
+from ..saving import RunDirectory, append_metrics, require_finite
 from .layouts import Layout
 from .memory_plan import peak_memory_mb
 from .model_source import Source
@@ -72,7 +72,7 @@ class TokenLog:
         self.recent: list[tuple[float, int, float]] = []
         plots = self.writer and self.args.tensorboard
         self.board = Board(out.path / "tensorboard") if plots else None
-        announce(device, self.args.global_batch_size)
+        print_layout(device, self.args.global_batch_size)
         say(f"{layout} | {self.args.seq_len} tokens a sequence | {self.args.precision}")
         self.clock = time.perf_counter()
 
@@ -120,9 +120,7 @@ class TokenLog:
             )
             self.recent.clear()
         if self.board:
-            self.board.plot(
-                {"step": step} | {f"step/{name}": value for name, value in values.items()}, "step"
-            )
+            self.board.plot({f"step/{name}": value for name, value in values.items()}, step)
 
     def evaluation(self, loss_sum: float, tokens: int, **more: Any) -> None:
         """`more` are further values for the line of metrics.jsonl."""
@@ -143,11 +141,11 @@ class TokenLog:
         row |= self.arithmetic(progress.step - last_evaluated, progress.seconds)
         row |= more
         if self.writer:
-            self.out.begin(Progress(history=progress.history))
-            append_row(self.out.path / "metrics.jsonl", row)
+            self.out.begin(progress.history)
+            append_metrics(self.out.path, row)
         if self.board:
             numbers = {name: value for name, value in row.items() if not isinstance(value, list)}
-            self.board.plot(numbers, "step")
+            self.board.plot(numbers, progress.step)
         progress.add_row(row)
         say(
             f"step {progress.step} | train loss {row['train_loss']:.4f} | test loss "
