@@ -66,6 +66,32 @@ def test_only_a_checkpoint_that_is_as_we_left_it_is_replaced(script, run, tmp_pa
     assert_close(out, snapshot(out)["MODEL_STATE"], 0)
 
 
+@scripts(LESSON_3, PLATEAU)
+def test_edited_records_of_a_run_are_kept(script, run, tmp_path):
+    run(1).succeeds()
+    paths = list((tmp_path / "out").glob("*.json*"))
+    for path in paths:
+        path.write_text(path.read_text().replace("{", '{"mine": 1, ', 1))
+    run(2).succeeds()
+    assert paths
+    for path in paths:
+        assert "mine" in path.with_stem(f"{path.stem}.earlier-1").read_text()
+        assert "mine" not in path.read_text()
+
+
+@scripts(LOCAL_SGD)
+def test_the_readmes_own_images_resume_and_are_said_to_be_sampled(script, run, tmp_path):
+    pairs = "[(torch.full((1, 4, 4), i % 2.0), (i + {}) % 2) for i in range(200)]"
+    for shift in (0, 1):
+        own = f"ImageData(*[{pairs.format(shift)}] * 2, ['dark', 'light'])"
+        copy = copy_of(script, tmp_path, {"load_images(args)": own})
+        if shift:
+            run(3, script=copy).refuses("other data")
+        else:
+            run(1, script=copy).succeeds()
+            assert "by its length and 64 samples" in run(2, script=copy).succeeds().stdout
+
+
 @scripts(PLATEAU, ONE_FILE)
 def test_a_snapshot_with_zeros_in_a_tensor_is_not_used(script, run, tmp_path):
     run(1).succeeds()

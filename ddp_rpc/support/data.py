@@ -255,8 +255,8 @@ def fingerprint(dataset: Any, args: Namespace, weights: Any = None) -> dict[str,
             table = torch.tensor(values, dtype=torch.float64)
             spread = table.std(0, correction=0)
             parts[name, width] = table, 0.1 * spread.max() if width == 32 else 0.001 * spread
-    if weights is not None:
-        parts["the sampling weight", 1] = weights[chosen] / weights.mean(), 0
+    shares = torch.ones(len(chosen)) if weights is None else weights[chosen] / weights.mean()
+    parts["the sampling weight", 1] = shares, 0
     return {"length": len(dataset), "parts": parts, "repeats": repeats, "checksums": []}
 
 

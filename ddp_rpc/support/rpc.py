@@ -157,7 +157,9 @@ def run_copies(world_size: int) -> int:
 
 def join_by_hand(rank: int, world_size: int, address: str, port: int, timeout: float) -> None:
     if rank >= world_size:
-        raise UsageError(f"--rank {rank} is not in a world of {world_size}. Count from 0.")
+        raise UsageError(
+            f"--rank {rank} is not in a world of {world_size}. Use 0 to {world_size - 1}."
+        )
     with as_usage_error(f"resolve --master_addr {address}", "Give rank 0's address."):
         one_machine = is_loopback(address)
 

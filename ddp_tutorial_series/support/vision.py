@@ -26,7 +26,6 @@ from torch.utils.data import Dataset, TensorDataset
 from .data import Data, listed, say_classes, sources
 from .image_files import (
     IMAGE,
-    Levels,
     class_names,
     composed,
     files_under,
@@ -111,17 +110,18 @@ class ImageData(Data):
     """`train` and `test` have pairs of a float C x H x W image and a class number."""
 
     def __init__(
-        self, train: Any, test: Any, classes: list[str], checksum: int, levels: Levels
+        self, train: Any, test: Any, classes: list[str], checksum: int = 0, levels: Any = None
     ) -> None:
         self.classes = classes
-        self.levels = levels
+        self.levels = levels or {}
         self.shape = tuple(test[0][0].shape)
         size = "x".join(map(str, self.shape))
         scale = "".join(
-            f", black at {low:g} and white at {high:g}" for low, high in levels.values()
+            f", black at {low:g} and white at {high:g}" for low, high in self.levels.values()
         )
         say(f"{len(train)} + {len(test)} images of {size}{scale}")
-        say_classes(classes, train.labels, test.labels)
+        if checksum:  # So our readers made it, and know the labels.
+            say_classes(classes, train.labels, test.labels)
         data = f"{len(train)} images of {size} in {len(classes)} classes, crc {checksum:08x}{scale}"
         super().__init__(train, test, facts={"data": data, "classes": classes, "shape": self.shape})
         if levels:
@@ -153,7 +153,7 @@ def load_images(args: Namespace) -> ImageData:
 def in_memory(splits: list[InMemory], classes: list[str]) -> ImageData:
     train, test = splits
     sources.extend([("train", train.checksum), ("test", test.checksum)])
-    return ImageData(train, test, classes, train.checksum, {})
+    return ImageData(train, test, classes, train.checksum)
 
 
 def download(name: str) -> tuple[list[InMemory], list[str]]:

@@ -11,5 +11,7 @@ Each file imports only those above it in this list. A folder has the ones that i
     image_files   Find and decode images.
     vision        Image data sets, models and predictions.
     rpc           Start, watch and end RPC.
+    shards        A sharded table in a snapshot.
+    image_job     The parameter servers' image classifier.
     language/     Tokens, layouts, sharded snapshots and export.
 """

@@ -643,7 +643,7 @@ class Snapshots:
             notes.append(f"the held-out data has changed ({how}), so scores may not compare.")
         if "train" in now and "parts" not in saved.get("train", {}):
             notes.append("an earlier version saved this, so not all of its data could be compared.")
-        elif "train" in now and not (self.data or now["train"]["checksums"]):
+        elif "train" in now and not now["train"]["checksums"]:
             notes.append("the data was compared by its length and 64 samples.")
         return notes
 
