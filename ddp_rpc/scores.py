@@ -48,7 +48,7 @@ class Totals:
         """Of all the ranks' rows. Call on every rank."""
         ranks: list[Any] = [None] * dist.get_world_size(group)
         dist.all_gather_object(ranks, self, group)
-        loss_sum, correct, seen = sum(rank.sums for rank in ranks).tolist()
+        loss_sum, correct, seen = torch.stack([rank.sums for rank in ranks]).sum(0).tolist()
         found = {"test_loss": loss_sum / seen, "test_accuracy": Percent(correct / seen)}
         if batches := [batch for rank in ranks for batch in rank.batches]:
             margins, labels = map(torch.cat, zip(*batches, strict=True))

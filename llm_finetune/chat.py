@@ -11,9 +11,11 @@ from pathlib import Path
 import torch
 import transformers
 from flags import Parser, at_least
-from job import UsageError, one_line_errors
+from job import one_line_errors
 from template import Template
 from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
+
+from support.runtime import UsageError
 
 
 def typed_lines() -> Iterator[str]:

@@ -19,10 +19,12 @@ import numpy
 import torch
 import torch.distributed as dist
 from formats import Columns, Conversation, Plain, Seen, standard_row
-from job import UsageError, on_every_rank, say
+from job import on_every_rank, say
 from readers import rows_of
 from sources import File, train_and_test_files
 from template import IGNORED, Sequence, Template
+
+from support.runtime import UsageError
 
 MOST_HELD_OUT = 500
 LEFT_OUT = -1  # The offset of a row that has nothing to learn.

@@ -13,6 +13,9 @@ from lora import is_adapter, merged_weights, whole
 from transformers import PreTrainedModel
 from weights import Pretrained
 
+from support.runtime import UsageError
+from support.saving import writing
+
 LARGEST_FILE = "2GB"  # Rank 0 holds one file's weights while it writes the export.
 
 
@@ -37,12 +40,21 @@ def export_model(pretrained: Pretrained, tokenizer: Any, stop: list[int], direct
     types = types_on_loading(plain, pretrained.dtype)
     with tempfile.TemporaryDirectory(dir=directory) as waiting:
         state = {}
-        for name, tensor in merged_weights(model):
-            if dist.get_rank() == 0 and name not in tied:
-                path = Path(waiting, name)
-                torch.save(tensor.to("cpu", types[name], copy=True), path)
-                state[name] = torch.load(path, mmap=True)
-        if dist.get_rank() == 0:
+        weights = merged_weights(model)
+        try:
+            for name, tensor in weights:
+                if dist.get_rank() == 0 and name not in tied:
+                    path = Path(waiting, name)
+                    with writing(directory), open(path, "wb") as file:
+                        torch.save(tensor.to("cpu", types[name], copy=True), file)
+                    state[name] = torch.load(path, mmap=True)
+        except UsageError:
+            for _ in weights:  # The other ranks are waiting to gather the rest.
+                pass
+            raise
+        if dist.get_rank() != 0:
+            return
+        with writing(directory):
             plain.save_pretrained(directory, state_dict=state, max_shard_size=LARGEST_FILE)
             write_generation_config(model, stop, directory)
             tokenizer.save_pretrained(directory)
@@ -69,5 +81,8 @@ def export_adapter(with_lora: peft.PeftModel, tokenizer: Any, directory: Path) -
     state = with_lora.state_dict()
     adapters = {name: whole(tensor).cpu() for name, tensor in state.items() if is_adapter(name)}
     if dist.get_rank() == 0:
-        with_lora.save_pretrained(str(directory), state_dict=adapters, save_embedding_layers=False)
-        tokenizer.save_pretrained(directory)
+        with writing(directory):
+            with_lora.save_pretrained(
+                str(directory), state_dict=adapters, save_embedding_layers=False
+            )
+            tokenizer.save_pretrained(directory)

@@ -32,7 +32,7 @@ import weights
 from balance import balance_coefficient, balance_loss
 from examples import Examples, Split, load_examples, show
 from export import export_adapter, export_model
-from job import UsageError, say
+from job import say
 from lora import add_lora, whole
 from packing import Batch, deal, predict, try_packing
 from progress import Log, Progress
@@ -46,9 +46,19 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
+from support.checkpoints import SafeReader
+from support.runtime import (
+    UsageError,
+    exit_with_parent,
+    local_device,
+    restart_safe_store,
+    torchrun_layout,
+)
+
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 CHECKSUM = "the checksum of the data's tokens"
 
+BASE = "the checksum of the base model"
 signals: list[int] = []
 
 
@@ -60,7 +70,7 @@ def ddp_setup(device: torch.device, timeout: timedelta) -> None:
     if os.environ["WORLD_SIZE"] == os.environ["LOCAL_WORLD_SIZE"] and sys.platform == "linux":
         for name in (backend.upper(), "GLOO"):  # One machine. Loading uses gloo on any device.
             os.environ.setdefault(f"{name}_SOCKET_IFNAME", "lo")
-    store, rank, world_size = job.restart_safe_store(timeout)
+    store, rank, world_size = restart_safe_store(timeout, device.type)
     # Bind the group to this device. Otherwise the backend has to guess which one it uses.
     bound = None if device.type == "cpu" else device
     dist.init_process_group(
@@ -213,8 +223,9 @@ def load(model: nn.Module, optimizer: Optimizer, step: int, out: RunDirectory) -
     state = state_that_trains(model, optimizer)
     weights = state["model"]
     moments = state["optimizer"]["state"]
+    reader = SafeReader(out.snapshot(step))
     try:
-        saved = dcp.FileSystemReader(out.snapshot(step)).read_metadata().state_dict_metadata
+        saved = reader.read_metadata().state_dict_metadata
         names = saved_names(weights, saved)
         owners = {key.rpartition(".")[0] for key in saved}
         for name in list(moments):
@@ -226,7 +237,7 @@ def load(model: nn.Module, optimizer: Optimizer, step: int, out: RunDirectory) -
             "model": {names[name]: weights[name] for name in names},
             "optimizer": {"state": {names[name]: moments[name] for name in moments}},
         }
-        dcp.load(wanted, checkpoint_id=out.snapshot(step))
+        dcp.load(wanted, storage_reader=reader)
     except (dcp.CheckpointException, OSError, EOFError, pickle.UnpicklingError) as error:
         raise UsageError(
             f"cannot read {out.snapshot(step)}: {cause(error)}. Move it away, to resume from the "
@@ -255,10 +266,10 @@ def find_progress(
     """That of the newest snapshot, if it is of this same job."""
     settings = {f"--{name}": getattr(args, name) for name in flags.FIXED}
     settings[CHECKSUM] = checksum
-    steps = out.saved_steps()
-    if not steps:
+    step = out.newest_whole_step()
+    if not step:
         return Progress(settings, args.steps, [] if args.freeze_embeddings else special_tokens)
-    saved, version = out.read_progress(steps[-1])
+    saved, version = out.read_progress(step)
     progress = Progress(**saved)
     # Format 1's tokens had faults, so its checksum cannot tell whether the same files have changed.
     if version == 1 and progress.settings[CHECKSUM] != checksum and out.has_data_named(args.data):
@@ -282,6 +293,17 @@ def find_progress(
         say(f"note: the schedule was for {progress.planned_steps} steps, and is planned anew.")
         progress.planned_steps = args.steps
     return progress
+
+
+def require_same_base(checksum: int, progress: Progress, args: Namespace) -> None:
+    """A LoRA run's snapshots lack the base model, and a name on the hub can get new weights."""
+    if progress.step and BASE not in progress.settings:
+        say("note: an earlier version saved this, so its base model could not be compared.")
+    if progress.settings.setdefault(BASE, checksum) != checksum:
+        raise UsageError(
+            f"--model {args.model} has changed since the adapters in {args.out} were trained on "
+            "it. Put the earlier revision back, or choose another --out."
+        )
 
 
 def run_steps(
@@ -332,8 +354,8 @@ def run_steps(
 
 
 def set_up(args: Namespace) -> torch.device:
-    device = job.choose_device(args.device)
-    job.exit_with_launcher()
+    device = local_device(args.device, *torchrun_layout())
+    exit_with_parent(os.getppid())
     ddp_setup(device, timedelta(seconds=args.timeout))
     transformers.logging.disable_progress_bar()  # Or every rank would draw its own.
     # cuDNN's attention builds a plan for each new length, and nearly every example has its own.
@@ -370,6 +392,7 @@ def build(
     new_tokens = weights.fit_embedding(model, examples.summary.vocabulary, len(tokenizer))
 
     if args.lora_rank:
+        require_same_base(weights.checksum_of(source, args), progress, args)
         tokens = sorted({*progress.trained_tokens, *new_tokens})
         pretrained.with_lora = add_lora(model, args.lora_rank, args.lora_alpha, tokens)
     if args.checkpoint_activations:
@@ -392,9 +415,9 @@ def export_results(
     if examples.summary.counts["conversations"]:
         stop_tokens.insert(0, tokenizer.convert_tokens_to_ids(template.end_of_turn))
     if pretrained.with_lora:
-        with out.filling(out.path / "adapter") as directory:
+        with out.exporting("adapter") as directory:
             export_adapter(pretrained.with_lora, tokenizer, directory)
-    with out.filling(out.path / "model") as directory:
+    with out.exporting("model") as directory:
         export_model(pretrained, tokenizer, stop_tokens, directory)
     say(f"The model is in {out.path / 'model'}.")
 
@@ -402,8 +425,12 @@ def export_results(
         say("note: the held-out loss was lowest before training. Try a lower --lr.")
     elif progress.best_step < progress.step or (out.path / "best").exists():
         # A best/ from an earlier, shorter run is replaced too.
+        if not out.is_whole(progress.best_step):
+            raise UsageError(
+                f"{out.snapshot(progress.best_step)} is damaged, so best/ is not made."
+            )
         load(pretrained.model, optimizer, progress.best_step, out)
-        with out.filling(out.path / "best") as directory:
+        with out.exporting("best") as directory:
             export_model(pretrained, tokenizer, stop_tokens, directory)
         say(f"Step {progress.best_step} scored best. That model is in {out.path / 'best'}.")
 

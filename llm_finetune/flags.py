@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from job import UsageError
+from support.runtime import UsageError
 
 SAMPLE = Path(__file__).resolve().parent / "sample_data" / "definitions.jsonl"
 # A resume refuses a change in these. The data is compared by its tokens, wherever it now lies.

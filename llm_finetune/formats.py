@@ -3,8 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from job import UsageError
-
+from support.runtime import UsageError
 from values import MOST_TURNS, Arguments, as_json, as_text, parsed
 
 TOOLS = ["tools", "functions", "chat_template_kwargs"]

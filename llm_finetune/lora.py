@@ -6,10 +6,11 @@ from typing import Any
 
 import peft
 import torch
-from job import UsageError
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
+
+from support.runtime import UsageError
 
 # An embedding's rows that train. Despite the name, they take the place of the frozen ones.
 TOKEN_ROWS = "trainable_tokens_delta.default"

@@ -20,8 +20,9 @@ from typing import IO, Any
 
 import pyarrow
 from formats import Columns
-from job import UsageError, say
+from job import say
 
+from support.runtime import UsageError
 from values import DECODER, MOST_CHARACTERS, MOST_TURNS, TOO_LONG, texts_in
 
 Reader = Callable[[IO[bytes], Columns], Iterator[Any]]

@@ -11,19 +11,47 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-from job import UsageError, on_every_rank
+from job import on_every_rank, say
+
+from support.checkpoints import has_whole_entries
+from support.runtime import UsageError
+from support.saving import (
+    checksum,
+    name_aside,
+    prepare_to_replace,
+    record_of,
+    recorded_checksums,
+    replacing_result,
+    write_atomically,
+)
 
 FORMAT = 2
+IN_A_SNAPSHOT = r"\.metadata|\.?progress\.json(\.tmp)?|__\d+_\d+\.distcp"
 EXPORTS = ("model", "adapter", "best")
 
 
-def write_atomically(path: Path, text: str) -> None:
-    temporary = path.with_name(f".{path.name}.tmp")
-    with open(temporary, "w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    os.replace(temporary, path)
+def install(new: Path, target: Path) -> None:
+    """Move an export's files into place, and keep whatever there is not as we left it."""
+    files = {path: checksum(path) for path in new.rglob("*") if path.is_file()}
+    for file, content in files.items():
+        with open(file, "rb") as written:
+            os.fsync(written.fileno())
+        write_atomically(record_of(file), content)
+    if target.exists() and not (target / ".checksums").is_dir():
+        kept = target.rename(name_aside(target))
+        say(f"note: this run did not write {target}. It is kept as {kept}.")
+    if not target.exists():
+        new.rename(target)
+        return
+    for file, content in files.items():  # One by one, which spares those that the user has added.
+        path = target / file.relative_to(new)
+        recorded = recorded_checksums(path)
+        if content in recorded and path.exists() and checksum(path) not in recorded:
+            say(f"note: {path} was edited, and this run has nothing new for it. It stays as it is.")
+        else:
+            prepare_to_replace(path, content)
+            os.replace(file, path)
+    shutil.rmtree(new)
 
 
 class RunDirectory:
@@ -59,34 +87,45 @@ class RunDirectory:
                     "choose another --out."
                 )
         self.scratch.mkdir(exist_ok=True)
-        for name in ("tokens", "unfinished", "old"):
+        for name in ("tokens", "unfinished", "old", "tiny"):
             shutil.rmtree(self.scratch / name, ignore_errors=True)
         (self.scratch / "tokens").mkdir()
 
     def write(self, name: str, text: str) -> None:
         with on_every_rank():
             if self.is_writer:
-                write_atomically(self.path / name, text)
+                with replacing_result(self.path / name) as file:
+                    file.write(text.encode())
 
     def write_metrics(self, rows: list[dict[str, Any]]) -> None:
         self.write("metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
 
     @contextlib.contextmanager
+    def unfinished(self) -> Iterator[Path]:
+        directory = self.scratch / "unfinished"
+        with on_every_rank():
+            directory.mkdir(exist_ok=True)
+        with on_every_rank():
+            yield directory
+
+    @contextlib.contextmanager
     def filling(self, target: Path) -> Iterator[Path]:
-        """Yield a directory to write into, and then give it, or its files, the name `target`."""
-        unfinished = self.scratch / "unfinished"
+        """Yield a directory to write into, and then give it the name `target`."""
+        with self.unfinished() as directory:
+            yield directory
         with on_every_rank():
-            unfinished.mkdir(exist_ok=True)
-        with on_every_rank():
-            yield unfinished
-        with on_every_rank():
-            if self.is_writer and target.exists():
-                # File by file, which spares those that the user has put there.
-                shutil.copytree(unfinished, target, copy_function=os.replace, dirs_exist_ok=True)
-                shutil.rmtree(unfinished)
-            elif self.is_writer:
+            if self.is_writer:
                 target.parent.mkdir(exist_ok=True)
-                unfinished.rename(target)
+                directory.rename(target)
+
+    @contextlib.contextmanager
+    def exporting(self, name: str) -> Iterator[Path]:
+        """The same for an export, which may be there already, with the user's own changes."""
+        with self.unfinished() as directory:
+            yield directory
+        with on_every_rank():
+            if self.is_writer:
+                install(directory, self.path / name)
 
     def snapshot(self, step: int) -> Path:
         return self.path / "snapshots" / f"step-{step}"
@@ -100,6 +139,26 @@ class RunDirectory:
         steps = [self.snapshot_steps()]
         dist.broadcast_object_list(steps, src=0)
         return steps[0]
+
+    def is_whole(self, step: int) -> bool:
+        with on_every_rank():
+            own = has_whole_entries(self.snapshot(step), dist.get_rank(), dist.get_world_size())
+        shares = [False] * dist.get_world_size()
+        dist.all_gather_object(shares, own)
+        return all(shares)
+
+    def newest_whole_step(self) -> int:
+        """0 if there is no snapshot. Later ones, which are damaged, get other names."""
+        steps = self.saved_steps()
+        newest = next(filter(self.is_whole, reversed(steps)), 0)
+        if steps and not newest:
+            raise UsageError(f"every snapshot in {self.path} is damaged. Choose another --out.")
+        with on_every_rank():
+            for path in [self.snapshot(step) for step in steps if step > newest]:
+                if self.is_writer:
+                    kept = path.rename(name_aside(path.with_name(f"damaged-{path.name}")))
+                    say(f"note: {path} is damaged, so the one before is used. It is now {kept}.")
+        return newest
 
     def read_progress(self, step: int) -> tuple[dict[str, Any], int]:
         """With the number of its format."""
@@ -123,12 +182,14 @@ class RunDirectory:
 
     def write_progress(self, directory: Path, progress: dict[str, Any]) -> None:
         if self.is_writer:
-            write_atomically(directory / "progress.json", json.dumps(progress | {"format": FORMAT}))
+            text = json.dumps(progress | {"format": FORMAT})
+            write_atomically(directory / "progress.json", text.encode())
 
     def keep_snapshots(self, best_step: int) -> None:
-        """The two newest, and the best."""
+        """The two newest, the best, and any that has a file of the user's in it."""
         with on_every_rank():
             old_steps = self.snapshot_steps()[:-2] if self.is_writer else []
             for step in old_steps:
-                if step != best_step:
+                names = os.listdir(self.snapshot(step))
+                if step != best_step and all(re.fullmatch(IN_A_SNAPSHOT, name) for name in names):
                     shutil.rmtree(self.snapshot(step).rename(self.scratch / "old"))

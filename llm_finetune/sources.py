@@ -5,8 +5,10 @@ import re
 from argparse import Namespace
 from pathlib import Path
 
-from job import UsageError, say
+from job import say
 from readers import reader_for
+
+from support.runtime import UsageError
 
 File = Path | str  # A string is the address of a file on the hub.
 

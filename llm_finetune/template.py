@@ -15,8 +15,8 @@ from typing import Any
 
 import jinja2
 from formats import REASONING, Conversation, Plain
-from job import UsageError
 
+from support.runtime import UsageError
 from values import as_json, texts_in
 
 IGNORED = -100  # The label of a token that is not learned.

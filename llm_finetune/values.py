@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from job import UsageError
+from support.runtime import UsageError
 
 MOST_CHARACTERS = 8_000_000  # About two million tokens.
 MOST_TURNS = 2_000

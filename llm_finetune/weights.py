@@ -2,6 +2,9 @@
 
 import contextlib
 import copy
+import json
+import zlib
+from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
@@ -13,7 +16,7 @@ import peft
 import torch
 import torch.distributed as dist
 import transformers
-from job import UsageError, on_every_rank, say
+from job import on_every_rank, say
 from safetensors import SafetensorError
 from tiny_model import tiny_tokenizer
 from torch import nn
@@ -21,6 +24,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
 from transformers.utils import cached_file
+
+from support.runtime import UsageError
+from support.saving import checksum_files
 
 PROCESSOR_FILES = ["processor_config.json", "preprocessor_config.json"]
 PROCESSOR_FILES += ["video_preprocessor_config.json", "audio_tokenizer_config.json"]
@@ -150,6 +156,15 @@ def load_pretrained(name: str, dtype: torch.dtype | str, timeout: timedelta) -> 
     )
     nn.Module.to(model, "meta")  # The buffers too.
     return Pretrained(model, shards, config.dtype or torch.float32, processor_files)
+
+
+def checksum_of(name: str, args: Namespace) -> int:
+    """Of a model's weights and config, in the files that `load_pretrained` has just read."""
+    config: Any = cached_file(name, "config.json")
+    directory = Path(config).parent
+    files = sorted(directory.glob("model*.safetensors")) or sorted(directory.glob("*_model*.bin"))
+    settings = json.loads(Path(config).read_bytes()) | {"transformers_version": None}
+    return zlib.crc32(json.dumps(settings, sort_keys=True).encode(), checksum_files(files, args))
 
 
 def require_fit(model: PreTrainedModel, longest: int) -> None:

@@ -8,6 +8,8 @@ import pytest
 from harness.jobs import LLM, ROOT, SERIES, WITH_SUPPORT
 from tools import lesson_diffs, sync_support
 
+ON_TORCH_ALONE = [folder for folder in WITH_SUPPORT if folder != "llm_finetune"]
+
 
 def files(directory):
     paths = (path for path in directory.rglob("*") if "__pycache__" not in path.parts)
@@ -21,6 +23,10 @@ def test_a_folder_has_just_the_support_files_it_uses_with_the_same_bytes(folder)
     }
     assert files(ROOT / folder / "support") == originals, "run tools/sync_support.py"
     assert not any(path.is_symlink() for path in (ROOT / folder).rglob("*"))
+
+
+@pytest.mark.parametrize("folder", ON_TORCH_ALONE)
+def test_a_folder_has_the_common_requirements(folder):
     own, common = (
         (ROOT / folder / "requirements.txt").read_text(),
         (ROOT / "requirements.txt").read_text(),
@@ -86,7 +92,7 @@ assert sys.modules["tqdm"] is sys.modules["pytest"] is None
 """
 
 
-@pytest.mark.parametrize("folder", WITH_SUPPORT)
+@pytest.mark.parametrize("folder", ON_TORCH_ALONE)
 @pytest.mark.exhaustive
 def test_alone_with_only_torch_torchvision_and_numpy(
     folder, small, small_text, small_table, launch, tmp_path

@@ -136,19 +136,20 @@ def test_another_size_mistakes_and_the_users_files(job, launch, tmp_path):
     for mine in ("out/model/notes.md", "theirs/model/notes.md"):
         (tmp_path / mine).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / mine).write_text("mine")
-    next(tmp_path.glob("overfit/snapshots/step-30/*.distcp")).write_bytes(b"")
+    for path in tmp_path.glob("overfit/snapshots/*/*_0.distcp"):
+        path.write_bytes(b"")
     longer = [*job, "--steps", 8, "--out", "out"]
     refusals = {
         "rate": ([*longer, "--lr", 0.1], "--lr is 0.1, and was 0.003"),
         "data": ([*longer, "--data", "few.jsonl"], "checksum of the data"),
         "fewer": ([*longer, "--steps", 2], "has 4 steps already"),
         "theirs": (job, "not from a run that can be resumed"),
-        "overfit": (overfitting, "cannot read overfit/snapshots/step-30"),
+        "overfit": (overfitting, "every snapshot in overfit is damaged"),
         "own model": ([*longer, "--model", "out/model"], "--model lies in --out"),
         "no model": (["--model", "missing/model/here"], "cannot load --model"),
         "short": ([*job, "--seq_len", 5], "raise --seq_len"),
         "explodes": ([*job, "--lr", 1e30, "--clip", 0], "not finite"),
-        "device": (["--device", "xpu"], "0 xpu devices"),
+        "device": (["--device", "xpu"], "--device xpu is not a type"),
         "flag": (["--steps", 0], "--steps: needs a number from 1"),
     }
     runs = {name: words for name, (words, _) in refusals.items()}

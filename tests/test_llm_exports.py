@@ -135,7 +135,7 @@ def test_a_kill_after_any_move_is_mended_by_exporting_again(moves, tmp_path, mon
         return call
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(model_directory, "add_name", counted(model_directory.add_name))
+        patch.setattr(model_directory, "link_or_copy", counted(model_directory.link_or_copy))
         patch.setattr(Path, "unlink", counted(Path.unlink))
         export(tmp_path, 3)
     for directory in (tmp_path / "model", tmp_path / "previous/model"):

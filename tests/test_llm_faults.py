@@ -4,6 +4,7 @@ import json
 import random
 import re
 import shutil
+import signal
 import time
 
 import pytest
@@ -106,15 +107,17 @@ def test_training_goes_on_during_a_save(words, launch, tmp_path):
 
 
 @pytest.mark.quick
-def test_a_signal_in_an_evaluation(unbroken, words, launch, tmp_path):
+@pytest.mark.parametrize("name", ["SIGUSR1", "SIGHUP"])
+def test_a_signal_in_an_evaluation(name, unbroken, words, launch, tmp_path):
     code = "import os, torch\ndef cat(*a, real=torch.cat, **k):\n"
     code += (
         "    if not torch.is_grad_enabled() and a[0][0].shape == (1,) and os.environ['RANK'] == "
         "'1':\n"
     )
-    code += "        os.kill(os.getpid(), 10)\n    return real(*a, **k)\ntorch.cat = cat"
+    code += f"        os.kill(os.getpid(), {getattr(signal, name):d})\n"
+    code += "    return real(*a, **k)\ntorch.cat = cat"
     job = launch.torchrun(2, FSDP, *words, patch={"code": code}).fails(60)
-    assert "SIGUSR1 and saved at step 3" in job.stdout and re.search(r"exitcode *: 75", job.output)
+    assert f"{name} and saved at step 3" in job.stdout and re.search(r"exitcode *: 75", job.output)
     assert metrics(tmp_path / "out") == []
     launch.torchrun(2, FSDP, *words).succeeds()
     assert_same_model(tmp_path / "out", unbroken, 0)

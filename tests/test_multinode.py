@@ -53,7 +53,7 @@ def test_a_signal_loses_no_step(lesson, signals, rank, step, unbroken, words, la
     assert f"Stopped by {signals[0]} and saved at step {saved}. Run the same command" in job.stdout
     assert "A traceback from the launcher is expected" in job.stdout
     job = launch.torchrun(3, lesson, *words, patch={"code": COUNT_LOADS}).succeeds()
-    assert job.stdout.count("loaded a batch") == 3 * (50 - saved)
+    assert job.stdout.count("loaded a batch") == 3 * (1 + 50 - saved)  # With the warm-up.
     assert_same_run(tmp_path / "out", unbroken)
 
 

@@ -94,7 +94,7 @@ def test_survivors_fail_with_no_launcher_to_end_them(script, role, action, words
 def test_plain_python_fails_and_leaves_nothing(script, action, words, launch):
     job = launch.python(script, *words, "--timeout", TIMEOUT, **at_a_call(1, action))
     job.wait_for("fault")
-    assert ("rank 1" if action == "SIGKILL" else "Timed out") in job.fails(30).output
+    assert re.search("rank 1" if action == "SIGKILL" else "Timed out|timeout", job.fails(30).output)
 
 
 @scripts(RNN)

@@ -18,7 +18,7 @@ FOLDERS = [
 WITH_SUPPORT = [folder for folder in FOLDERS if (ROOT / folder / "support").is_dir()]
 # In layers: each imports only those before it.
 MODULES = ["runtime", "stopping", "reporting", "saving", "text", "data", "image_files", "vision"]
-MODULES += ["rpc", "shards", "image_job", "language"]
+MODULES += ["checkpoints", "rpc", "shards", "image_job", "language"]
 IN_EVERY_FOLDER = ["__init__.py", "launch.sh"]
 SAMPLES = {
     "rnn_rpc/sample_data": "llm_tutorial_series/sample_data",

@@ -83,6 +83,8 @@ class Data:
             pin_memory = device.type not in ("cpu", "mps")
             loader = in_workers(batches, rows, args.workers, pin_memory, args.timeout)
         for batch, row in zip(loader, rows, strict=True):
+            # A fetch in this process drops NumPy's spare normal number. So must one in a worker.
+            set_bit_generator(get_bit_generator())
             yield to_device(batch, device), len(row)
 
     def first_batch(self, size: int, parts: int, device: torch.device, args: Namespace) -> Any:

@@ -10,6 +10,7 @@ Each file imports only those above it in this list. A folder has the ones that i
     data          A task's data, in batches.
     image_files   Find and decode images.
     vision        Image data sets, models and predictions.
+    checkpoints   Read a sharded snapshot safely.
     rpc           Start, watch and end RPC.
     shards        A sharded table in a snapshot.
     image_job     The parameter servers' image classifier.

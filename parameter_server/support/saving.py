@@ -125,12 +125,16 @@ def recorded_checksums(path: Path) -> bytes:
     return record_of(path).read_bytes() if record_of(path).exists() else b""
 
 
+def name_aside(path: Path) -> Path:
+    names = (path.with_stem(f"{path.stem}.earlier-{n}") for n in itertools.count(1))
+    return next(itertools.filterfalse(os.path.lexists, names))
+
+
 def prepare_to_replace(path: Path, new: bytes) -> None:
     """Keep a file that is not as we left it under another name, and record the `new` checksum."""
     old = checksum(path) if path.exists() else b""
     if old not in new + recorded_checksums(path):
-        names = (path.with_stem(f"{path.stem}.earlier-{n}") for n in itertools.count(1))
-        kept = next(itertools.filterfalse(os.path.lexists, names))
+        kept = name_aside(path)
         link_or_copy(path, kept)
         say(f"note: this run did not leave {path} as it is. It is kept as {kept}.")
         old = b""
@@ -383,7 +387,9 @@ class RunDirectory:
         if not (snapshot.exists() or is_json_with(self.path / "run.json", NOT_FACTS)):
             for path in filter(Path.exists, self.results):
                 raise not_ours(path)
-        self.board = Board(self.path / "tensorboard") if args.tensorboard else None
+        self.board = (
+            Board(self.path / "tensorboard") if getattr(args, "tensorboard", False) else None
+        )
 
     def begin(self, history: list[Row]) -> None:
         """Before the first write, make the directory agree with this job."""

@@ -16,6 +16,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.tensor import DTensor
 
+from ..checkpoints import SafeReader
 from ..runtime import UsageError, gather, gloo_group, on_every_rank, one_line_errors, say
 from ..saving import (
     RunDirectory,
@@ -70,6 +71,8 @@ def plain_errors(path: Path, saving: bool) -> Iterator[None]:
         yield
     except dcp.CheckpointException as failure:
         error = next(iter(failure.failures.values()))[0]
+        if isinstance(error, UsageError):
+            raise error from None
         if not isinstance(error, OSError):
             raise RuntimeError(
                 f"cannot {'save' if saving else 'load'} {path}: {failure}"
@@ -291,7 +294,7 @@ class ShardedSnapshots:
 
         So make them.
         """
-        reader = dcp.FileSystemReader(path)
+        reader = SafeReader(path)
         stored: dict[str, Any] = reader.read_metadata().state_dict_metadata
         shapes = {key[6:]: entry.size for key, entry in stored.items() if key.startswith("model.")}
         everyone = gather(

@@ -13,6 +13,7 @@ from typing import Any
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.filesystem import FileSystem
 
+from ..checkpoints import SafeReader
 from ..saving import checksum
 
 KEPT = 2
@@ -52,7 +53,7 @@ def is_whole(snapshot: Path, rank: int, world_size: int) -> bool:
         if not is_intact(".metadata"):
             return False
         # The shards that there should be, and not those that are there.
-        places = dcp.FileSystemReader(snapshot).read_metadata().storage_data.values()
+        places = SafeReader(snapshot).read_metadata().storage_data.values()
         names = sorted({POSITION, *(place.relative_path for place in places)})
         return all(is_intact(name) for name in names[rank::world_size])
     except FileNotFoundError:
