@@ -3,6 +3,7 @@
 import os
 import random
 from argparse import Namespace
+from collections import UserDict, namedtuple
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 from PIL import Image
 from torch.utils.data import TensorDataset
 
-from ddp_tutorial_series.support.data import Data, fingerprint
+from ddp_tutorial_series.support.data import Data, fingerprint, read_columns, to_device
 from ddp_tutorial_series.support.saving import difference
 
 pytestmark = pytest.mark.quick
@@ -93,6 +94,33 @@ def test_with_workers_the_dataset_is_first_touched_in_a_worker():
     assert fingerprint(data.train, args)["parts"] and not touched
 
 
+def test_a_dataset_may_decline_to_fetch_many():
+    dataset = Items(lambda index: index)
+    dataset.__getitems__ = None
+    assert loaded(dataset, [torch.arange(3)]).tolist() == [0, 1, 2]
+
+
+def test_any_nest_of_tensors_moves_to_the_device():
+    route = namedtuple("route", "start to")(torch.zeros(1), torch.zeros(1))
+    moved = to_device(UserDict(a=[route], b="text"), torch.device("meta"))
+    assert type(moved) is UserDict and moved["a"][0].to.is_meta and moved["b"] == "text"
+
+
+@pytest.mark.parametrize(("batch_size", "lengths"), [(1, {1}), (32, {31, 32})])
+def test_the_trial_score_keeps_to_the_batch_size(batch_size, lengths):
+    seen = set()
+    task = SimpleNamespace(totals=lambda _, batch: seen.add(len(batch)) or {}, scores=lambda *_: {})
+    args = Namespace(seed=0, workers=0, batch_size=batch_size)
+    Data(range(200), range(200)).try_scoring(task, torch.nn.Identity(), CPU, args)
+    assert seen == lengths
+
+
+@pytest.mark.parametrize("above", ["", "\n\n", "sep=;\n", 'Labels, by text\n"June;;\n;\n'])
+def test_columns_are_found_below_a_title(above, tmp_path):
+    (path := tmp_path / "t.csv").write_text(f'{above}"Text"; Label\na, b;x\n\nc;y\n')
+    assert read_columns(path, [["text"], ["label"]], None) == [("a, b", "x"), ("c", "y")]
+
+
 def unseeded():
     return random.Random(os.urandom(8)).random()
 
@@ -129,6 +157,12 @@ OTHER = {
     "order": (lambda i: VALUES[i], lambda i: VALUES[-i]),
     "columns": (lambda i: VALUES[i], lambda i: VALUES[i, ::-1]),
     "pictures": (lambda i: Image.fromarray(PIXELS[i]), lambda i: Image.fromarray(PIXELS[i].T)),
+    "flipped pictures": (lambda i: PIXELS[i, :16, :16], lambda i: PIXELS[i, :16, 15::-1]),
+    "a small row beside a large one": (
+        lambda i: VALUES[i].reshape(2, 10) * [[1e3], [1]],
+        lambda i: VALUES[i].reshape(2, 10) * [[1e3], [0]],
+    ),
+    "a deep part": (lambda i: [[[[[{"y": i}]]]]], lambda i: [[[[[{"y": -i}]]]]]),
     "text": (lambda i: {"text": f"a {i}"}, lambda i: {"text": f"b {i}"}),
     "tokens": (lambda i: {"ids": [1] * (i % 4)}, lambda i: {"ids": [2] * (i % 4)}),
     "an object": (lambda i: SimpleNamespace(y=i), lambda i: SimpleNamespace(y=-i)),

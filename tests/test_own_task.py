@@ -275,7 +275,7 @@ MISTAKES = {
     "too few rows": (
         "from support.data import PerSample\n"
         "totals = lambda *a, others=totals: others(*a) | {'each': PerSample(losses(*a)[1:])}",
-        "rows for",
+        "7 rows for 8 samples",
     ),
     "two losses": ("losses = lambda *a, each=losses: (each(*a), each(*a))", "recipes/gan.py"),
     "a plateau scheduler": (PLATEAU, "recipes/plateau.py"),

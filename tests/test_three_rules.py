@@ -1,8 +1,10 @@
 """A run keeps a user's file, resumes only its own job, and saves on a signal."""
 
+import errno
 import os
 import shutil
 import signal
+import zipfile
 
 import numpy as np
 import pytest
@@ -23,6 +25,8 @@ from harness.jobs import (
 )
 from harness.results import assert_close, snapshot, weights
 from harness.tasks import copy_of, ready_task
+from support.runtime import UsageError
+from support.saving import SnapshotFile
 
 WATCHES_PICTURES = """
 import os, sys
@@ -90,6 +94,16 @@ def test_the_readmes_own_images_resume_and_are_said_to_be_sampled(script, run, t
         else:
             run(1, script=copy).succeeds()
             assert "by its length and 64 samples" in run(2, script=copy).succeeds().stdout
+
+
+def test_a_failing_disk_is_not_taken_for_damage(monkeypatch, tmp_path):
+    def fail(_):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    torch.save({}, tmp_path / "snapshot.pt")
+    monkeypatch.setattr(zipfile.ZipFile, "testzip", fail)
+    with pytest.raises(UsageError, match="Input/output error"):
+        SnapshotFile(tmp_path).read()
 
 
 @scripts(PLATEAU, ONE_FILE)

@@ -1,26 +1,26 @@
 """A task's `Data`: read, loaded in batches that are the same at any world size, and recognised."""
 
+import copy
 import csv
 import io
 import itertools
 import random
+import re
 import unicodedata
 import zlib
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
-from torch.utils._pytree import tree_map
 from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
-from .reporting import one_line
+from .reporting import one_line, plain_number
 from .runtime import CPU, UsageError, as_usage_error, say, seed_cpu
 from .saving import checksum_files, map_tensors
 from .stopping import in_workers
@@ -97,20 +97,27 @@ class Data:
     def try_scoring(self, task: Any, model: Any, device: torch.device, args: Namespace) -> Any:
         """Score a few held-out samples, so that a bug in `totals` or `scores` shows at once."""
 
-        def score(samples: torch.Tensor) -> dict[str, Any]:
-            # In batches of two lengths, or rows of samples would add up in silence.
-            rows = [samples[:2], samples[2:3], *samples[3:].split(args.batch_size)]
+        def totals_of(rows: Iterable[torch.Tensor]) -> dict[str, Any]:
             batches = self.load(self.test, rows, device, args)
-            totals = add_up(task.totals(model, batch) for batch, _ in batches)
+            return add_up(task.totals(model, batch) for batch, _ in batches)
+
+        def score(samples: torch.Tensor) -> dict[str, Any]:
+            totals = totals_of(samples.split(args.batch_size))
             return task.scores(join_samples(totals, len(samples)), len(samples))
 
         samples = torch.arange(len(self.test))
+        size = args.batch_size
         model.eval()
         with torch.random.fork_rng(devices=[]):
+            # Rows of samples would add up in silence, if every batch happened to be as long.
+            totals_of([samples[:size], samples[1:size]])
             try:
-                return score(samples[:: max(1, len(samples) // 32)])
+                scores = score(samples[:: max(1, len(samples) // size)][:size])
             except (ArithmeticError, ValueError):  # A score may need a sample of each class.
-                return score(samples)
+                scores = score(samples)
+        for name, value in scores.items():
+            plain_number(name, value)
+        return scores
 
     def fingerprints(self, args: Namespace) -> dict[str, Any]:
         """What a resume compares. Call on every rank, once --out is claimed."""
@@ -206,7 +213,7 @@ class Batches:
         return bytearray(torch.get_rng_state().numpy()), random.getstate(), self.watched.state
 
     def fetch(self, indices: list[int]) -> Any:
-        if hasattr(self.dataset, "__getitems__"):
+        if getattr(self.dataset, "__getitems__", None):
             return self.collate(self.dataset.__getitems__(indices))
         return self.collate([self.dataset[index] for index in indices])
 
@@ -215,23 +222,26 @@ class Batches:
         return self.dataset[number % self.length]
 
 
-def to_device(batch: Any, device: torch.device) -> Any:
-    """Moves whatever has a `to`, such as a tensor, a PackedSequence or a tokenizer's output."""
-    if isinstance(batch, UsageError):
-        raise batch
+def to_device(value: Any, device: torch.device) -> Any:
+    """A batch, or a part of one. It may also be the error that fetching it gave."""
+    if isinstance(value, UsageError):
+        raise value
     if device == CPU:
-        return batch
-
-    def move(value: Any) -> Any:
-        if torch.is_tensor(value):
-            return value.to(device, non_blocking=True)
-        if hasattr(value, "to"):
-            return value.to(device)
-        if is_dataclass(type(value)):
-            return replace(value, **to_device(vars(value), device))
         return value
-
-    return tree_map(move, batch, is_leaf=lambda value: hasattr(value, "to"))
+    if torch.is_tensor(value):
+        return value.to(device, non_blocking=True)
+    if callable(getattr(value, "to", None)):  # Such as a PackedSequence, or a tokenizer's output.
+        return value.to(device)
+    if isinstance(value, MutableMapping):
+        moved = copy.copy(value)
+        moved.update({key: to_device(item, device) for key, item in value.items()})
+        return moved
+    if isinstance(value, list | tuple):
+        make = getattr(value, "_make", type(value))  # A named tuple has its own way.
+        return make(to_device(item, device) for item in value)
+    if is_dataclass(type(value)):
+        return replace(value, **to_device(vars(value), device))
+    return value
 
 
 def fingerprint(dataset: Any, args: Namespace, weights: Any = None) -> dict[str, Any]:
@@ -251,26 +261,28 @@ def fingerprint(dataset: Any, args: Namespace, weights: Any = None) -> dict[str,
     first, second = readings
     repeats = first == second
     parts: dict[Any, Any] = {}
-    for (name, width), values in first.items():
+    for key, values in first.items():
         # If anything is random even when it is seeded, keep to the parts that are always there.
-        if repeats or (values == second.get((name, width)) and len(values) == len(chosen)):
+        if repeats or (values == second.get(key) and len(values) == len(chosen)):
             table = torch.tensor(values, dtype=torch.float64)
-            spread = table.std(0, correction=0)
-            parts[name, width] = table, 0.1 * spread.max() if width == 32 else 0.001 * spread
+            is_large = key[1] >= 256
+            spread = table.std(None if is_large else 0, correction=0)
+            parts[key] = table, spread * (0.1 if is_large else 0.001)
     shares = torch.ones(len(chosen)) if weights is None else weights[chosen] / weights.mean()
     parts["the sampling weight", 1] = shares, 0
     return {"length": len(dataset), "parts": parts, "repeats": repeats, "checksums": []}
 
 
 def summarise(samples: list[Any]) -> dict[tuple[str, int], list[float]]:
-    """A checksum of what is exact. Of a row of floats, 128 means, and of a picture 32."""
+    """By name and size: a checksum of what is exact, and else the values, or 32 if it is large."""
     summaries = {}
     for name, array in arrays_in(samples[0], "sample"):
         # JPEG decoders round differently, so the bytes of a picture are not exact.
         if array.size and (array.dtype.kind == "f" or array.dtype == np.uint8):
-            numbers = torch.tensor(array.astype(float)).nan_to_num(0, 0, 0).reshape(1, -1)
-            width = {0: 1, 1: 128}.get(array.ndim, 32)
-            summaries[name, width] = F.adaptive_avg_pool1d(numbers, width)[0].tolist()
+            numbers = np.nan_to_num(array.astype(float).ravel(), posinf=0, neginf=0)
+            if array.size >= 256:
+                numbers = numbers[np.linspace(0, array.size - 1, 32, dtype=int)]
+            summaries[name, array.size] = numbers.tolist()
         else:
             summaries[name, 1] = [zlib.crc32(ascii(array.tolist()).encode())]
     return summaries
@@ -283,12 +295,11 @@ def arrays_in(value: Any, name: str, depth: int = 4) -> Iterator[tuple[str, np.n
     is_sequence = isinstance(value, list) and set(map(type, value)) in ({int}, {float})
     if is_sequence or np.isscalar(value) or hasattr(value, "__array_interface__"):
         yield name, np.asarray(value)
-    elif depth:
-        if isinstance(value, list | tuple):
-            value = dict(enumerate(value))
-        inside = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
-        for key, item in inside.items():
-            yield from arrays_in(item, f"{name}[{key!r}]", depth - 1)
+    elif isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from arrays_in(item, f"{name}[{key!r}]", depth)
+    elif depth:  # Objects may refer to each other.
+        yield from arrays_in(getattr(value, "__dict__", {}), name, depth - 1)
 
 
 class PerSample:
@@ -360,12 +371,23 @@ def read_columns(
     """From a CSV file, a tuple of cells for each row. A column is `wanted` under several names."""
     with as_usage_error(f"read {path}", "If it is text, name its --encoding, such as cp1252."):
         text = path.read_text(encoding or "utf-8")
-    text = unicodedata.normalize("NFC", text.replace("\ufeff", "")).lstrip("\n")
-    delimiter = max(",;\t|", key=text.partition("\n")[0].count)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+        if "\0" in text:
+            raise ValueError("it has a zero byte")
+    text = unicodedata.normalize("NFC", text.replace("\ufeff", "").removesuffix("\x1a"))
+    lines = io.StringIO(text).readlines() or [""]
+
+    def is_header(line: str) -> bool:
+        cells = {cell.strip('" \n') for cell in re.split("[,;\t|]", line.casefold())}
+        return all(cells.intersection(map(str.casefold, names)) for names in wanted)
+
+    start = lines.index(
+        next(filter(is_header, lines[:20]), lines[0])
+    )  # There may be a title above it.
+    delimiter = max(",;\t|", key=lines[start].count)
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
     rows = []
     try:
-        header = [name.strip().casefold() for name in next(reader, [])]
+        header = [name.strip().casefold() for name in next(reader)]
         places = [find_column(path, header, names) for names in wanted]
         for cells in reader:
             cells = [cell.strip() for cell in cells]
@@ -379,7 +401,9 @@ def read_columns(
             if "" in rows[-1]:
                 raise csv.Error(f"the {header[places[rows[-1].index('')]]} is empty")
     except csv.Error as error:
-        raise UsageError(f"{path}, line {reader.line_num}: {error}. Fix or remove it.") from error
+        raise UsageError(
+            f"{path}, line {start + reader.line_num}: {error}. Fix or remove it."
+        ) from error
     if not rows:
         raise UsageError(f"{path} has a header and no rows. Give a table that has some.")
     sources.append((path, zlib.crc32(ascii(rows).encode())))
@@ -391,7 +415,7 @@ def find_column(path: Path, header: list[str], names: Sequence[str]) -> int:
     if len(found) != 1:
         raise UsageError(
             f"{path} has {len(found)} columns called {' or '.join(names)}, and needs one. Its "
-            f"first line must be a header, and has: {listed(header)}. See --help to name a column."
+            f"header has: {listed(header)}. See --help to name a column."
         )
     return found[0]
 

@@ -11,6 +11,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.planner import LoadItemType
 
 from .runtime import UsageError
+from .saving import raise_unless_damage
 
 # All that PyTorch's own .metadata refers to, by module.
 ALLOWED = {
@@ -72,8 +73,7 @@ def has_whole_entries(directory: Path, rank: int, world_size: int) -> bool:
                 file.seek(place.offset)
                 if zipfile.ZipFile(io.BytesIO(file.read(place.length))).testzip():
                     return False
-    except (UsageError, MemoryError, PermissionError):
-        raise
-    except Exception:  # Damage can surface as nearly any exception.
+    except Exception as error:
+        raise_unless_damage(error)
         return False
     return True

@@ -27,7 +27,6 @@ from typing import IO, Any
 
 import torch
 import torch.distributed as dist
-from torch.utils._pytree import tree_map_only
 
 from .reporting import (
     Board,
@@ -167,7 +166,12 @@ def append_metrics(out: Path, row: Row) -> None:
 
 
 def map_tensors(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
-    return tree_map_only(torch.Tensor, change, value)
+    """Any kind of dict becomes a plain one, which a snapshot can hold."""
+    if isinstance(value, dict):
+        return {key: map_tensors(change, item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map_tensors(change, item) for item in value)
+    return change(value) if torch.is_tensor(value) else value
 
 
 def on_cpu(value: Any) -> Any:
@@ -176,7 +180,7 @@ def on_cpu(value: Any) -> Any:
 
 def save_weights(path: Path, weights: dict[str, Any]) -> None:
     with replacing_result(path) as file:
-        torch.save(map_tensors(torch.Tensor.contiguous, on_cpu(dict(weights))), file)
+        torch.save(map_tensors(torch.Tensor.contiguous, on_cpu(weights)), file)
 
 
 def is_whole(path: Path) -> bool:
@@ -184,10 +188,16 @@ def is_whole(path: Path) -> bool:
     with as_usage_error(f"read {path}", "Fix that first."), open(path, "rb") as file:
         try:
             return zipfile.ZipFile(file).testzip() is None
-        except MemoryError:
-            raise
-        except Exception:  # Damage can surface as nearly any exception.
+        except Exception as error:
+            raise_unless_damage(error)
             return False
+
+
+def raise_unless_damage(error: Exception) -> None:
+    """Damage can surface as nearly any exception, and as EINVAL. A failing disk is no damage."""
+    is_from_system = getattr(error, "errno", None) not in (None, errno.EINVAL, errno.ENOENT)
+    if is_from_system or isinstance(error, MemoryError | UsageError):
+        raise error
 
 
 def load_tensors(path: Path) -> Any:
