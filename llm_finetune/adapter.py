@@ -1,5 +1,6 @@
 """Train a peft adapter further: find its base and its settings, and load its weights."""
 
+import zlib
 from argparse import Namespace
 from dataclasses import dataclass
 from typing import Any
@@ -37,6 +38,12 @@ class Adapter:
     config: Any
     tensors: dict[str, torch.Tensor]
     has_tokenizer: bool
+
+    def checksum(self, of_base: int) -> int:
+        checksum = of_base
+        for _, tensor in sorted(self.tensors.items()):
+            checksum = zlib.crc32(tensor.float().numpy().tobytes(), checksum)
+        return checksum
 
     def fit_embedding(self, model: PreTrainedModel) -> None:
         """It may have been trained with another number of tokens than its base has."""

@@ -1,6 +1,6 @@
 """Tokenise the rows, with each rank doing a part, and keep the result in --out.
 
-An example is one row's sequences: nearly always one. Each is its tokens and their labels.
+A sequence is some tokens and their labels. A row nearly always gives one, and a pair two.
 """
 
 import array
@@ -18,8 +18,10 @@ from typing import Any
 import numpy
 import torch
 import torch.distributed as dist
-from formats import Columns, Conversation, Plain, Seen, standard_row
+from formats import FORMATS, Columns, Plain, Seen, Standard, standard_of, values_of
 from job import on_every_rank, say
+from pairs import pair_of
+from prompts import prompt_of
 from readers import rows_of
 from sources import File, train_and_test_files
 from template import IGNORED, Sequence, Template
@@ -45,6 +47,30 @@ class Summary(Seen):
 
 
 @dataclass
+class Question:
+    place: str  # In the data.
+    row: Any
+    prompt: list[int]
+    reference: str
+    written: str  # The reference, as the chat template has it.
+
+
+@dataclass
+class Example:
+    key: str  # The same in every run on the same data.
+    replies: list[list[Sequence]]  # What a row teaches; or a pair's chosen and rejected.
+    question: Question  # Only for GRPO.
+
+    @property
+    def sequences(self) -> list[Sequence]:
+        return [sequence for reply in self.replies for sequence in reply]
+
+
+def sequences_of(examples: list[Example]) -> list[Sequence]:
+    return [sequence for example in examples for sequence in example.sequences]
+
+
+@dataclass
 class Split:
     """Row N is a line in the file of rank N % world size. Only its offset is held in memory."""
 
@@ -58,14 +84,18 @@ class Split:
     def select(self, indices: torch.Tensor) -> "Split":
         return dataclasses.replace(self, rows=self.rows[indices])
 
-    def sequences(self, indices: torch.Tensor) -> list[Sequence]:
-        sequences: list[Sequence] = []
+    def examples(self, indices: torch.Tensor) -> list[Example]:
+        examples = []
         for row in self.rows[indices].tolist():
             with self.files[row % len(self.files)].open("rb") as file:
                 file.seek(int(self.offsets[row]))
-                _, example = json.loads(file.readline())
-            sequences += zip(example["tokens"], example["labels"], strict=True)
-        return sequences
+                place, stored = json.loads(file.readline())
+            sequences = list(zip(stored["tokens"], stored["labels"], strict=True))
+            chosen = stored.get("chosen", len(sequences))
+            question: Any = "question" in stored and Question(place, *stored["question"])
+            key = f"{self.files[0].stem} {row}"
+            examples.append(Example(key, [sequences[:chosen], sequences[chosen:]], question))
+        return examples
 
 
 @dataclass
@@ -76,43 +106,94 @@ class Examples:
     test_source: list[File]  # The files whose rows the held-out split numbers.
 
 
+def columns_of(args: Namespace) -> Columns:
+    return Columns(dict(args.columns), FORMATS[args.script])
+
+
+def standards_of(row: Any, args: Namespace, seen: Seen) -> list[Standard]:
+    """One for a row; two for a pair; none if it has nothing to learn."""
+    values = values_of(row, columns_of(args), seen)
+    if values is None:
+        return []
+    if args.script == "dpo":
+        return pair_of(values, seen)
+    if args.script == "grpo":
+        return prompt_of(values, seen, needs_reference=args.score == "exact")
+    standard = standard_of(values, seen)
+    return [] if isinstance(standard, Plain) and not standard.completion.strip() else [standard]
+
+
+def question_of(standard: Standard, place: str, row: Any, template: Template) -> Question:
+    if isinstance(standard, Plain) and not standard.prompt:
+        raise UsageError(f"{place} has no prompt, so --score has no reply to ask for.")
+    return Question(place, row, *template.last_exchange(standard))
+
+
+def tokens_of(standard: Standard, template: Template, summary: Summary) -> list[Sequence]:
+    if isinstance(standard, Plain):
+        return template.plain(standard)
+    template.write_arguments(standard)
+    if template.ignores_tools(standard):
+        summary.unused_columns.add("tools")
+    sequences = template.conversation(standard)
+    summary.ends |= template.ends
+    return sequences
+
+
+def cut(sequences: list[Sequence], seq_len: int) -> list[Sequence]:
+    """Each up to its last learned token that fits."""
+    kept = []
+    for tokens, labels in sequences:
+        learned = [index for index, label in enumerate(labels[:seq_len]) if label != IGNORED]
+        if learned:
+            kept.append((tokens[: learned[-1] + 1], labels[: learned[-1] + 1]))
+    return kept
+
+
 def example_of(row: Any, place: str, template: Template, args: Namespace, summary: Summary) -> dict:
-    counts = summary.counts
-    sequences: list[Sequence] = []
+    """As it is stored. It has no tokens if the row is left out."""
     try:
-        standard = standard_row(row, Columns(dict(args.columns)), summary)
-        if isinstance(standard, Conversation):
-            template.write_arguments(standard)
-            if template.ignores_tools(standard):
-                summary.unused_columns.add("tools")
-            sequences = template.conversation(standard)
-            summary.ends |= template.ends
-        elif isinstance(standard, Plain):
-            sequences = template.plain(standard)
+        standards = standards_of(row, args, summary)
+        uncut = [tokens_of(standard, template, summary) for standard in standards]
     except UsageError as error:
         raise UsageError(f"{place}: {str(error).rstrip('.')}.") from error
+    sides = [cut(sequences, args.seq_len) for sequences in uncut]
+    sequences = sum(sides, [])
+    extra: dict[str, Any] = {}
+    reserved = 0
+    if args.script == "dpo" and sequences:
+        extra["chosen"] = len(sides[0])
+        if not all(sides) or sides[0] == sides[1]:
+            sequences = []
+    if args.script == "grpo" and sequences:
+        question = question_of(standards[0], place, row, template)
+        extra["question"] = [row, question.prompt, question.reference, question.written]
+        reserved = args.reply_tokens
+        summary.vocabulary.update(sequences[0][0])
+        fits = len(question.prompt) + reserved <= args.seq_len
+        sequences = [(question.prompt, [IGNORED] * len(question.prompt))] if fits else []
+        uncut = []
 
-    example: dict[str, list] = {"tokens": [], "labels": []}
+    counts = summary.counts
     for tokens, labels in sequences:
-        learned = [index for index, label in enumerate(labels[: args.seq_len]) if label != IGNORED]
-        if learned:
-            length = learned[-1] + 1
-            example["tokens"].append(tokens[:length])
-            example["labels"].append(labels[:length])
-            summary.lengths.add(length)
-            summary.vocabulary.update(tokens[:length])
-            counts["tokens"] += length
-            counts["learned"] += len(learned)
+        summary.lengths.add(len(tokens) + reserved)
+        summary.vocabulary.update(tokens)
+        counts["tokens"] += len(tokens)
+        counts["learned"] += len(labels) - labels.count(IGNORED)
     counts["rows"] += 1
-    counts["cut"] += any(len(tokens) > args.seq_len for tokens, _ in sequences)
-    counts["split"] += len(example["tokens"]) > 1
-    counts["examples" if example["tokens"] else "nothing to learn"] += 1
-    return example
+    counts["cut"] += any(len(tokens) > args.seq_len for tokens, _ in sum(uncut, []))
+    counts["split"] += len(sequences) > len(sides)
+    counts["examples" if sequences else "left out"] += 1
+    return {
+        "tokens": [tokens for tokens, _ in sequences],
+        "labels": [labels for _, labels in sequences],
+        **extra,
+    }
 
 
 def rows_in(files: list[File], args: Namespace) -> Iterator[tuple[str, Any]]:
     for file in files:
-        yield from rows_of(file, Columns(dict(args.columns)))
+        yield from rows_of(file, columns_of(args))
 
 
 def listing(names: set[str]) -> str:
@@ -120,11 +201,12 @@ def listing(names: set[str]) -> str:
     return ", ".join(sorted(names)[:20]) + more
 
 
-def say_what_was_read(summary: Summary, sources: list[str]) -> None:
+def say_what_was_read(summary: Summary, sources: list[str], args: Namespace) -> None:
     formats = " and as ".join(sorted(summary.formats))
     line = f"{summary.counts['rows']:,} rows of {', '.join(sources)}, read as {formats}"
     if summary.unused_columns:
         line += f", without the columns {listing(summary.unused_columns)}"
+        line += " (--score gets the whole row)" if args.score else ""
     say(line)
     if summary.other_keys:
         say(f"  turns also have {listing(summary.other_keys)}, which only the template may use")
@@ -146,9 +228,9 @@ def tokenise(
             example = example_of(row, place, template, args, own)
             own_offsets.append(file.tell() if example["tokens"] else LEFT_OUT)
             if example["tokens"]:
-                line = json.dumps([number, example]).encode()
-                file.write(line + b"\n")
-                own.counts["checksum"] += zlib.crc32(line)
+                file.write(json.dumps([place, example], default=str).encode() + b"\n")
+                content = json.dumps([number, example], default=str)  # Wherever the file lies.
+                own.counts["checksum"] += zlib.crc32(content.encode())
 
     of_ranks: list[Any] = [None] * world_size
     dist.all_gather_object(of_ranks, (own, own_offsets))
@@ -160,13 +242,22 @@ def tokenise(
     return Split(paths, offsets, (offsets != LEFT_OUT).nonzero().flatten()), summary
 
 
-def report(summary: Summary, sources: list[str], seq_len: int) -> None:
+def report(summary: Summary, sources: list[str], args: Namespace) -> None:
     counts = summary.counts
-    say_what_was_read(summary, sources)
+    say_what_was_read(summary, sources, args)
+    if args.script == "grpo":
+        room = f"room for --reply_tokens {args.reply_tokens} in --seq_len {args.seq_len}"
+        say(
+            f"  {counts['examples']:,} prompts | {counts['tokens']:,} tokens | "
+            f"{counts['left out']:,} with no reply to ask for, or no {room}, left out"
+        )
+        if not counts["examples"]:
+            raise UsageError(f"no row has a prompt with {room}. Change one of them.")
+        return
     say(
         f"  {counts['examples']:,} examples | {counts['tokens']:,} tokens, of which "
-        f"{counts['learned']:,} are learned | {counts['cut']:,} cut at --seq_len {seq_len} | "
-        f"{counts['nothing to learn']:,} with nothing to learn, left out"
+        f"{counts['learned']:,} are learned | {counts['cut']:,} cut at --seq_len {args.seq_len} | "
+        f"{counts['left out']:,} with nothing to learn, left out"
     )
     if counts["split"]:
         say(f"  {counts['split']:,} run a reply at a time, as later prompts change earlier tokens")
@@ -178,10 +269,10 @@ def load_examples(template: Template, directory: Path, args: Namespace) -> Examp
     with on_every_rank():
         train_files, test_files = train_and_test_files(args)
     train, summary = tokenise(train_files, template, directory / "train", args)
-    report(summary, args.data, args.seq_len)
+    report(summary, args.data, args)
     if test_files:
         test, test_summary = tokenise(test_files, template, directory / "test", args)
-        report(test_summary, args.test_data, args.seq_len)
+        report(test_summary, args.test_data, args)
         summary.add(test_summary)
         return Examples(train, test, summary, test_files)
 
@@ -201,11 +292,13 @@ def show(template: Template, args: Namespace) -> None:
     for place, row in itertools.islice(rows_in(files, args), args.show):
         example = example_of(row, place, template, args, summary)
         lines.append(f"\n--- {place}")
-        for tokens, labels in zip(example["tokens"], example["labels"], strict=True):
-            lines.append(marked(tokens, labels, template.tokenizer))
+        for number, tokens in enumerate(example["tokens"]):
+            if "chosen" in example:
+                lines.append("chosen:" if number < example["chosen"] else "rejected:")
+            lines.append(marked(tokens, example["labels"][number], template.tokenizer))
         if not example["tokens"]:
             lines.append("(nothing to learn)")
-    say_what_was_read(summary, args.data)
+    say_what_was_read(summary, args.data, args)
     if summary.ends:
         ends = template.tokenizer.convert_ids_to_tokens(sorted(summary.ends))
         say(f"Generation will stop at {' and '.join(ends)}")

@@ -10,7 +10,13 @@ from typing import Any, NoReturn
 
 from support.runtime import UsageError
 
-SAMPLE = Path(__file__).resolve().parent / "sample_data" / "definitions.jsonl"
+SAMPLES = Path(__file__).resolve().parent / "sample_data"
+# For all weights, for LoRA and for the tiny model. A model that has learned to reply drifts easily.
+LEARNING_RATES = {
+    "finetune": (2e-5, 2e-4, 3e-3),
+    "dpo": (1e-6, 1e-5, 1e-3),
+    "grpo": (1e-6, 1e-5, 3e-3),
+}
 # A resume refuses a change in these. The data is compared by its tokens, wherever it now lies.
 FIXED = (
     "model",
@@ -28,6 +34,9 @@ FIXED = (
     "warmup_steps",
     "schedule",
     "seed",
+    "beta",
+    "group_size",
+    "temperature",
 )
 
 
@@ -68,7 +77,7 @@ def json_object(word: str) -> dict[str, Any]:
     )
 
 
-def parse(description: str | None) -> argparse.Namespace:
+def parse(script: str, description: str | None) -> argparse.Namespace:
     parser = Parser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     flag = parser.flag
     count = at_least(1)
@@ -83,7 +92,7 @@ def parse(description: str | None) -> argparse.Namespace:
     flag("--chat_template_kwargs", "the template's settings, as JSON", type=json_object)
     flag("--no_new_tokens", "leave that template's unknown markers as text", action="store_true")
     flag("--show", "print this many rows as the model sees them, and exit", type=count)
-    flag("--out", "directory for the results", type=Path, default="runs/finetune")
+    flag("--out", "directory for the results", type=Path, default=f"runs/{script}")
 
     flag("--epochs", "passes over the data; 1, unless --steps is given", type=count)
     flag("--steps", "optimizer steps in all", type=count)
@@ -96,11 +105,11 @@ def parse(description: str | None) -> argparse.Namespace:
         "the linear layers that get one, such as q_proj; by default all",
         **several,
     )
-    flag("--lora_dropout", "of the adapters' inputs; by default 0", type=amount)
     flag("--freeze_embeddings", "with LoRA, train no special tokens' rows", action="store_true")
 
+    rates = "peak learning rate; by default {:g}, {:g} with LoRA, {:g} for the tiny model"
     flag("--optimizer", "update rule", choices=["adamw", "sgd"], default="adamw")
-    flag("--lr", "peak rate; by default 2e-5, 2e-4 with LoRA, 3e-3 for the tiny model", type=amount)
+    flag("--lr", rates.format(*LEARNING_RATES[script]), type=amount)
     flag("--weight_decay", "of matrices", type=amount, default=0.0)
     flag("--clip", "largest norm of the gradient, or 0 for no limit", type=amount, default=1.0)
     flag("--warmup_steps", "in which the rate rises; by default a twentieth", type=at_least(0))
@@ -111,8 +120,18 @@ def parse(description: str | None) -> argparse.Namespace:
 
     flag("--score", "of held-out replies: exact, or a Python file with score(reply, row)")
     flag("--score_examples", "most held-out prompts to score", type=count, default=500)
-    flag("--reply_tokens", "most tokens in a generated reply", type=count, default=256)
+    flag("--reply_tokens", "most tokens in a reply; 256, or 32 for GRPO's sample", type=count)
     flag("--gathered_mb", "of layers that stay gathered to generate", type=amount, default=4000)
+
+    positive = at_least(1e-6, float)
+    if script == "finetune":
+        flag("--lora_dropout", "of the adapters' inputs; by default 0", type=amount)
+    if script == "dpo":
+        flag("--beta", "higher keeps the model nearer the reference", type=positive, default=0.1)
+    if script == "grpo":
+        flag("--group_size", "replies for each prompt", type=at_least(2), default=8)
+        flag("--temperature", "of the sampling", type=positive, default=1.0)
+    parser.set_defaults(script=script, lora_dropout=None)
 
     flag("--log_every", "steps between lines", type=count, default=10)
     flag("--eval_every", "steps between evaluations", type=count, default=100)
@@ -128,7 +147,14 @@ def parse(description: str | None) -> argparse.Namespace:
         args.model = str(Path(args.model).expanduser().resolve())
     if (args.lora_dropout or 0) >= 1:
         parser.error("--lora_dropout needs a number below 1")
-    args.data = args.data or [str(SAMPLE)]
+    if script == "grpo" and not args.data:
+        args.score = args.score or str(SAMPLES / "reward.py")
+        args.reply_tokens = args.reply_tokens or 32
+    elif script == "grpo":
+        args.score = args.score or "exact"
+    args.reply_tokens = args.reply_tokens or 256
+    sample = "pairs.jsonl" if script == "dpo" else "definitions.jsonl"
+    args.data = args.data or [str(SAMPLES / sample)]
     return args
 
 
@@ -146,7 +172,8 @@ def complete(args: argparse.Namespace) -> None:
     args.lora_dropout = args.lora_dropout or 0.0
     if args.lora_alpha is None:
         args.lora_alpha = 2 * args.lora_rank
+    for_all, for_lora, for_tiny = LEARNING_RATES[args.script]
     if args.lr is None and args.model == "tiny":
-        args.lr = 3e-3
+        args.lr = for_tiny
     elif args.lr is None:
-        args.lr = 2e-4 if args.lora_rank else 2e-5
+        args.lr = for_lora if args.lora_rank else for_all

@@ -1,5 +1,6 @@
 """Bring a row of any known format into one of two shapes: a conversation, or a plain text."""
 
+import contextlib
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,13 +9,21 @@ from values import MOST_TURNS, Arguments, as_json, as_text, parsed
 
 TOOLS = ["tools", "functions", "chat_template_kwargs"]
 # In order of preference: the columns that each format needs, and those that it may have.
-FORMATS = {
+CHATS = {
     "messages": (["messages"], ["system", *TOOLS]),
     "ShareGPT": (["conversations"], ["system", *TOOLS]),
     "Alpaca": (["instruction", "output"], ["input", "system", "history"]),
     "Dolly": (["instruction", "response"], ["context", "system"]),
     "prompt and completion": (["prompt", "completion"], TOOLS),
-    "text": (["text"], []),
+}
+ALPACA = ["instruction", "input", "context", "system", "history"]
+FORMATS: dict[str, dict[str, Any]] = {  # For each script.
+    "finetune": CHATS | {"text": (["text"], [])},
+    "dpo": {
+        "pairs": (["chosen", "rejected"], ["prompt", "messages", "conversations", *ALPACA, *TOOLS])
+    },
+    "grpo": CHATS
+    | {"prompts": (["prompt"], ["system", *TOOLS]), "instructions": (["instruction"], ALPACA)},
 }
 ROLES = {
     "human": "user",
@@ -59,6 +68,9 @@ class Conversation:
         self.add({"role": role, "content": content})
 
 
+Standard = Conversation | Plain
+
+
 @dataclass
 class Seen:
     """What the rows held, for the first lines of a run."""
@@ -71,8 +83,9 @@ class Seen:
 class Columns:
     """Which of a row's columns is which. Their case, and spaces around them, do not matter."""
 
-    def __init__(self, renamed: dict[str, str]) -> None:
+    def __init__(self, renamed: dict[str, str], formats: dict[str, Any]) -> None:
         self.renamed = renamed
+        self.formats = formats
 
     def ours(self, names: tuple[str, ...]) -> dict[str, str]:
         """For each of our names, the row's column."""
@@ -88,7 +101,7 @@ class Columns:
         """The format, and the columns that it uses. One that --columns names comes first."""
         columns = self.ours(names)
         wanted = {ours for ours, theirs in self.renamed.items() if theirs}
-        for kind, (needed, optional) in FORMATS.items():
+        for kind, (needed, optional) in self.formats.items():
             known = [*needed, *optional, *MARKS]
             if {*needed, *wanted} <= columns.keys() and wanted <= set(known):
                 return kind, {ours: columns[ours] for ours in known if ours in columns}
@@ -103,22 +116,23 @@ def yes_or_no(value: Any) -> bool | None:
     return ANSWERS.get(str(value).strip().lower())
 
 
-def standard_row(row: Any, columns: Columns, seen: Seen) -> Conversation | Plain | None:
-    """None if the row is marked as not to be learned."""
+def values_of(row: Any, columns: Columns, seen: Seen) -> dict[str, Any] | None:
+    """The row under our names, or None if it is marked as not to be learned."""
     if isinstance(row, list):
         row = {"messages": row}
     if not isinstance(row, dict):
         raise UsageError(f"it should be an object, and is {row!r:.60}")
     kind, used = columns.match(tuple(row))
+    if columns.formats is FORMATS["finetune"]:
+        require_no_preferences(row, columns, kind)
     if kind is None:
-        known = "; ".join(" and ".join(needed) for needed, _ in FORMATS.values())
+        known = "; ".join(" and ".join(needed) for needed, _ in columns.formats.values())
         if columns.renamed:
             known += f". No format has all of --columns {[*columns.renamed.values()]} in it"
         raise UsageError(
             f"it has the columns {[*row]}, and needs one of these: {known}. Say which is which, "
             "as in --columns instruction=question output=answer"
         )
-    require_no_bad_label(row, columns, kind)
     for ours, name in used.items():
         alike = [other for other in row if other.strip().lower() == name.strip().lower()]
         if len(alike) > 1 and name != columns.renamed.get(ours, ours):
@@ -130,22 +144,30 @@ def standard_row(row: Any, columns: Columns, seen: Seen) -> Conversation | Plain
     seen.unused_columns |= {name for name in unused if row[name] not in (None, "")}
     seen.formats.add(kind)
 
-    if False in marks.values():
-        return None
-    if kind == "text":
+    return None if False in marks.values() else values
+
+
+def standard_of(values: dict[str, Any], seen: Seen) -> Standard:
+    if "text" in values:
         return Plain("", as_text(values["text"], "text"))
     if "prompt" in values and not isinstance(values["prompt"], list):
-        seen.unused_columns |= {used[ours] for ours in TOOLS if values.get(ours)}
+        seen.unused_columns |= {name for name in ("system", *TOOLS) if values.get(name)}
         return Plain(
             as_text(values["prompt"], "prompt"), as_text(values["completion"], "completion")
         )
     return conversation_of(values, seen)
 
 
-def require_no_bad_label(row: dict[str, Any], columns: Columns, kind: str) -> None:
-    """Data for KTO holds bad replies too. Outside its own format, a label of 0 is a class."""
-    for ours, name in columns.ours(tuple(row)).items():
-        if ours not in ("label", "kto_tag") or kind == "text":
+def require_no_preferences(row: dict[str, Any], columns: Columns, kind: str | None) -> None:
+    """Such data holds bad replies too. Outside KTO's own format, a label of 0 is a class."""
+    names = columns.ours(tuple(row))
+    if kind is None and {"chosen", "rejected"} <= names.keys():
+        raise UsageError(
+            "it is a preference pair, which dpo.py trains on. To learn only the chosen replies "
+            "here, say which column has them, as in --columns messages=chosen or completion=chosen"
+        )
+    for ours, name in names.items():
+        if ours not in ("label", "kto_tag") or kind in ("text", None):
             continue
         label = str(row[name]).strip().lower()
         if label == "false" or (kind == "prompt and completion" and yes_or_no(label) is False):
@@ -168,8 +190,8 @@ def conversation_of(row: dict[str, Any], seen: Seen) -> Conversation:
             conversation.add_text("assistant", as_text(pair[1], "history"))
         parts = ["instruction", *(name for name in ("input", "context") if name in given)]
         conversation.add_text("user", "\n\n".join(as_text(row[name], name) for name in parts))
-        reply = "output" if "output" in row else "response"
-        conversation.add_text("assistant", as_text(row[reply], reply))
+        for reply in row.keys() & {"output", "response"}:
+            conversation.add_text("assistant", as_text(row[reply], reply))
     for name in ("prompt", "completion", "messages", "conversations"):
         if name in row:
             for turn in listed(row[name], name):
@@ -181,6 +203,15 @@ def conversation_of(row: dict[str, Any], seen: Seen) -> Conversation:
     conversation.tools = tools or None
     conversation.settings = an_object(given.get("chat_template_kwargs", {}), "chat_template_kwargs")
     return conversation
+
+
+def as_turns(value: Any) -> list[dict[str, Any]]:
+    """A turn or a list of them, which a table may hold as JSON. Text gives an empty list."""
+    with contextlib.suppress(UsageError):
+        value = parsed(value, "")
+    turns = value if isinstance(value, list) else [value]
+    are_turns = all(isinstance(turn, dict) and turn.keys() & {"role", "from"} for turn in turns)
+    return turns if are_turns else []
 
 
 def listed(value: Any, name: str, kind: type = dict) -> list[Any]:

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from lora import merged_for_now
 from packing import usual_attention
 from torch.distributed.fsdp import FSDPModule
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, LogitsProcessor, PreTrainedModel
 from weights import longest_input
 
 ROWS = 16  # A rank's batch holds as many tokens as this many rows of --seq_len.
@@ -63,12 +63,35 @@ def gathered(model: PreTrainedModel, args: Namespace) -> Iterator[bool]:
     root.reshard()
 
 
+class GumbelNoise(LogitsProcessor):
+    """With this noise added, the largest logit is a sample from the softmax.
+
+    Each row has its own generator, so its reply does not depend on the rest of the batch.
+    """
+
+    def __init__(self, seeds: list[int], temperature: float, device: torch.device) -> None:
+        self.generators = [torch.Generator(device).manual_seed(seed) for seed in seeds]
+        self.temperature = temperature
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        uniform = torch.empty_like(scores)
+        for row, generator in zip(uniform, self.generators, strict=True):
+            row.uniform_(generator=generator)
+        return scores / self.temperature - (-uniform.log()).log()
+
+
 @torch.no_grad()
 def generate(
-    model: Any, prompts: list[list[int]], stop: list[int], device: torch.device, args: Namespace
+    model: Any,
+    prompts: list[list[int]],
+    seeds: list[int] | None,
+    stop: list[int],
+    device: torch.device,
+    args: Namespace,
 ) -> list[list[int]]:
-    """The likeliest reply to each of a batch's prompts, with the token that ends it, if one does.
+    """A reply to each of a batch's prompts, with the token that ends it, if one does.
 
+    With a seed for each, they are sampled. Without, they are the likeliest.
     All ranks must call this together. One with no prompts still takes part.
     """
     rows = prompts or [[0]]
@@ -77,12 +100,19 @@ def generate(
     inputs = [row[:1] * (width - len(row)) + row for row in rows]
     mask = [[0] * (width - len(row)) + [1] * len(row) for row in rows]
     model.eval()
+    own_config = model.generation_config
+    processors = []
+    if seeds:
+        processors.append(GumbelNoise(seeds, args.temperature, device))
+        # The gradient is right only for samples of the model itself, with no repetition penalty.
+        model.generation_config = GenerationConfig()
     with usual_attention(model), gathered(model, args) as is_whole:
         output = model.generate(
             torch.tensor(inputs, device=device),
             attention_mask=torch.tensor(mask, device=device),
             max_new_tokens=room_for_reply(model, rows[0], args) if prompts else 1,
             do_sample=False,
+            logits_processor=processors,
             num_beams=1,
             use_cache=True,
             cache_implementation="dynamic",  # A static one is compiled, and has no room to run on.
@@ -91,6 +121,7 @@ def generate(
             # Gathering a layer is a collective, so a rank that is done runs on until all are.
             synced_gpus=not is_whole,
         )
+    model.generation_config = own_config
     return [until_stop(reply, stop) for reply in output[: len(prompts), width:].tolist()]
 
 

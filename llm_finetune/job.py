@@ -5,7 +5,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch.distributed as dist
 
@@ -48,6 +48,12 @@ def one_line_errors() -> Iterator[None]:
         if dist.is_initialized():
             leave(1)
         sys.exit(1)
+
+
+def merged_over_ranks(own: dict[Any, Any]) -> dict[Any, Any]:
+    of_ranks: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(of_ranks, own)
+    return {key: value for part in of_ranks for key, value in part.items()}
 
 
 @contextlib.contextmanager

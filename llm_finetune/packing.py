@@ -10,26 +10,23 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from job import say
 from template import IGNORED, Sequence
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 IDLE: Sequence = ([0, 0], [IGNORED, IGNORED])  # A rank with nothing to do still takes part.
 
+Item = TypeVar("Item")
+
 row_lengths: list[int] = []  # Of the sequences in the row that the model is working on.
-
-
-@dataclass
-class Batch:
-    rows: list[list[Sequence]]  # This rank's, for one pass of the model each.
-    tokens: int  # These two count all ranks'.
-    learned: int
 
 
 @dataclass
@@ -39,57 +36,90 @@ class Prediction:
     router_logits: tuple[torch.Tensor, ...]  # If they were asked for.
 
 
-def deal(sequences: list[Sequence], seq_len: int, packed: bool) -> Batch:
-    """Every rank makes the same table of rows, and takes its own.
+def count_tokens(sequences: list[Sequence]) -> int:
+    return sum(len(tokens) for tokens, _ in sequences)
 
-    All get as many, because each pass of the model is a collective.
+
+def count_learned(sequences: list[Sequence]) -> int:
+    return sum(label != IGNORED for _, labels in sequences for label in labels)
+
+
+def deal(items: list[Item], lengths: list[int], seq_len: int, packed: bool) -> list[list[Item]]:
+    """This rank's rows, for one pass of the model each. Every rank makes the same table of them.
+
+    All get as many, and at least one, because each pass is a collective. A row may be empty.
     """
     world_size = dist.get_world_size()
-    sequences = sorted(sequences, key=lambda sequence: -len(sequence[0]))
-    total = sum(len(tokens) for tokens, _ in sequences)
-    learned = sum(label != IGNORED for _, labels in sequences for label in labels)
-
-    fewest = math.ceil(total / seq_len) if packed else len(sequences)
-    for passes in itertools.count(math.ceil(fewest / world_size)):
-        rows: list[list[Sequence]] = [[] for _ in range(passes * world_size)]
-        lengths = [0] * len(rows)
-        for sequence in sequences:  # The longest first, each into the emptiest row.
-            emptiest = lengths.index(min(lengths))
-            rows[emptiest].append(sequence)
-            lengths[emptiest] += len(sequence[0])
-        if max(lengths) <= seq_len:
+    room = max([seq_len, *lengths])  # A pair can be longer than one sequence may be.
+    longest_first = sorted(zip(lengths, items, strict=True), key=lambda entry: -entry[0])
+    fewest = math.ceil(sum(lengths) / room) if packed else len(items)
+    for passes in itertools.count(max(1, math.ceil(fewest / world_size))):
+        rows: list[list[Item]] = [[] for _ in range(passes * world_size)]
+        filled = [0] * len(rows)
+        for length, item in longest_first:
+            emptiest = filled.index(min(filled))
+            rows[emptiest].append(item)
+            filled[emptiest] += length
+        if max(filled) <= room:
             break
-    own_rows = [row or [IDLE] for row in rows[dist.get_rank() :: world_size]]
-    return Batch(own_rows, total, learned)
+    return rows[dist.get_rank() :: world_size]
 
 
 def predict(
-    model: PreTrainedModel, row: list[Sequence], device: torch.device, with_routers: bool = False
+    model: PreTrainedModel,
+    row: list[Sequence],
+    device: torch.device,
+    packed: bool = True,
+    with_routers: bool = False,
 ) -> Prediction:
+    """Where a model cannot be packed, the sequences are padded at their ends, which none sees."""
+    row = row or [IDLE]
     # Each position predicts the next one's label, so a sequence's last token is no input.
-    inputs = torch.tensor([token for tokens, _ in row for token in tokens[:-1]])
-    targets = torch.tensor([label for _, labels in row for label in labels[1:]])
-    row_lengths[:] = [len(tokens) - 1 for tokens, _ in row]
-    positions = torch.cat([torch.arange(length) for length in row_lengths])
-    wanted = (targets != IGNORED).nonzero().flatten()
+    each_input = [torch.tensor(tokens[:-1]) for tokens, _ in row]
+    each_target = [torch.tensor(labels[1:]) for _, labels in row]
+    row_lengths[:] = map(len, each_input)
+    arguments: dict[str, Any] = {"use_cache": False}
+    if packed and len(row) > 1:
+        each_input = [torch.cat(each_input)]
+        each_target = [torch.cat(each_target)]
+        positions = torch.cat([torch.arange(length) for length in row_lengths])
+        arguments["position_ids"] = positions[None].to(device)
+    arguments["input_ids"] = pad_sequence(each_input, batch_first=True).to(device)
+    targets = pad_sequence(each_target, batch_first=True, padding_value=IGNORED)
+    wanted = (targets != IGNORED).any(0).nonzero().flatten()
     if len(wanted) == 0:
         wanted = torch.tensor([0])
-    targets = targets[wanted].to(device)
+    targets = targets[:, wanted].flatten().to(device)
     wanted = wanted.to(device)
 
-    arguments: dict[str, Any] = {"input_ids": inputs[None].to(device), "use_cache": False}
-    if len(row) > 1:
-        arguments["position_ids"] = positions[None].to(device)
     if with_routers:
         arguments["output_router_logits"] = True
     if "logits_to_keep" in inspect.signature(model.forward).parameters:
         # The head is the largest layer, and is spared the prompts.
         output = model(**arguments, logits_to_keep=wanted)
-        logits = output.logits[0]
+        logits = output.logits
     else:
         output = model(**arguments)
-        logits = output.logits[0, wanted]
-    return Prediction(logits.float(), targets, output.get("router_logits", ()))
+        logits = output.logits[:, wanted]
+    return Prediction(logits.flatten(0, 1).float(), targets, output.get("router_logits", ()))
+
+
+def log_probabilities(
+    model: PreTrainedModel,
+    replies: list[list[Sequence]],
+    device: torch.device,
+    packed: bool,
+    temperature: float = 1.0,
+) -> torch.Tensor:
+    """For each reply, the sum over its learned tokens. A reply is nearly always one sequence."""
+    row = [sequence for reply in replies for sequence in reply]
+    prediction = predict(model, row, device, packed)
+    logits = prediction.logits if temperature == 1 else prediction.logits / temperature
+    log_p = -F.cross_entropy(logits, prediction.targets, reduction="none")
+    log_p = log_p[prediction.targets != IGNORED]
+    if not replies:
+        return log_p  # It is empty, but its backward pass takes part in the collectives.
+    return torch.stack([part.sum() for part in log_p.split([*map(count_learned, replies)])])
 
 
 def attention_by_sequence(

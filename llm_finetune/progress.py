@@ -2,10 +2,10 @@
 
 import math
 import resource
-import statistics
 import sys
 import time
 from argparse import Namespace
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -13,7 +13,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from job import say
-from packing import Batch
+
+Sums = Mapping[str, tuple[float, int]]  # For each metric: a sum, and how many things it sums.
 
 
 @dataclass
@@ -27,9 +28,9 @@ class Progress:
     first_comparable_step: int = 0  # Earlier evaluations were of other tokens, or another score.
     scoring: str = ""  # The task score's fingerprint.
     rows: list[dict[str, Any]] = field(default_factory=list)  # Of metrics.jsonl.
-    # Sums since the last evaluation.
-    loss: float = 0.0
-    learned: int = 0
+    reference: dict[str, float] = field(default_factory=dict)  # DPO's log-ratio for each pair.
+    # Since the last evaluation.
+    sums: dict[str, tuple[float, int]] = field(default_factory=dict)
     tokens: int = 0
     seconds: float = 0.0
 
@@ -43,7 +44,7 @@ class Progress:
         """By the score if there is one, and then by the loss."""
 
         def badness(row: dict[str, Any]) -> tuple[float, float]:
-            return -row.get("test_score", -math.inf) if self.scoring else 0, row["test_loss"]
+            return -row.get("test_score", -math.inf) if self.scoring else 0, row["test_loss"] or 0
 
         rows = [row for row in self.rows if row["step"] >= self.first_comparable_step]
         rows = rows or self.rows
@@ -71,6 +72,14 @@ def peak_memory_mb(device: torch.device) -> float:
     return largest.item()
 
 
+def means(sums: Sums) -> dict[str, float]:
+    return {name: total / count for name, (total, count) in sums.items()}
+
+
+def in_words(metrics: dict[str, float]) -> str:
+    return " | ".join(f"{name.replace('_', ' ')} {value:.4f}" for name, value in metrics.items())
+
+
 class Log:
     def __init__(self, progress: Progress, device: torch.device, args: Namespace) -> None:
         self.progress = progress
@@ -78,6 +87,7 @@ class Log:
         self.args = args
         self.first_step = progress.step
         self.began = time.monotonic()
+        self.step_began = self.began
         self.board = None
         if args.tensorboard and dist.get_rank() == 0:
             from torch.utils.tensorboard import SummaryWriter
@@ -92,53 +102,50 @@ class Log:
                 self.board.add_scalar(name, value, self.progress.step)
             self.board.flush()
 
-    def step(self, batch: Batch, loss_sum: float, rate: float, norm: float, seconds: float) -> None:
+    def step(self, sums: Sums, tokens: int, rate: float, norm: float) -> None:
         progress = self.progress
         progress.step += 1
-        progress.loss += loss_sum
-        progress.learned += batch.learned
-        progress.tokens += batch.tokens
-        progress.seconds += seconds
+        for name, (total, count) in sums.items():
+            earlier_total, earlier_count = progress.sums.get(name, (0, 0))
+            progress.sums[name] = (earlier_total + total, earlier_count + count)
+        progress.tokens += tokens
+        progress.seconds += time.monotonic() - self.step_began
         if progress.step % self.args.log_every:
             return
-        loss = loss_sum / batch.learned
         speed = progress.tokens / progress.seconds
         each_step = (time.monotonic() - self.began) / (progress.step - self.first_step)
         left = round(each_step * (self.args.steps - progress.step))
         say(
-            f"  step {progress.step} of {self.args.steps} | loss {loss:.4f} | lr {rate:.3g} | "
-            f"grad norm {norm:.3g} | {speed:,.0f} tokens/s | {timedelta(seconds=left)} left"
+            f"  step {progress.step} of {self.args.steps} | {in_words(means(sums))} | "
+            f"lr {rate:.3g} | grad norm {norm:.3g} | {speed:,.0f} tokens/s | "
+            f"{timedelta(seconds=left)} left"
         )
-        self.plot(loss=loss, lr=rate, grad_norm=norm, tokens_per_s=speed, seconds_left=left)
+        self.plot(**means(sums))
+        self.plot(lr=rate, grad_norm=norm, tokens_per_s=speed, seconds_left=left)
 
-    def evaluation(self, loss: float, count: int, samples: list[dict[str, Any]]) -> None:
+    def evaluation(self, metrics: dict[str, Any]) -> None:
         progress = self.progress
         row: dict[str, Any] = {
             "step": progress.step,
             "world_size": dist.get_world_size(),
             "train_loss": None,
-            "test_loss": loss,
-            "test_count": count,
-            "tokens_per_s": None,
-            "peak_memory_mb": peak_memory_mb(self.device),
         }
-        line = f"step {progress.step} | test loss {loss:.4f}"
-        if samples:
-            row["test_score"] = statistics.fmean(sample["score"] for sample in samples)
-            line += f" | test score {row['test_score']:.4f}"
-            self.plot(test_score=row["test_score"])
-        if progress.learned:
-            row["train_loss"] = progress.loss / progress.learned
+        row |= metrics
+        row |= {"tokens_per_s": None, "peak_memory_mb": peak_memory_mb(self.device)}
+        held_out = {name: value for name, value in metrics.items() if isinstance(value, float)}
+        line = f"step {progress.step} | {in_words(held_out)}"
+        if progress.tokens:
+            trained = {f"train_{name}": mean for name, mean in means(progress.sums).items()}
+            row |= trained
             row["tokens_per_s"] = progress.tokens / progress.seconds
-            line += f" | train loss {row['train_loss']:.4f} | {row['tokens_per_s']:,.0f} tokens/s"
+            line += f" | {in_words(trained)} | {row['tokens_per_s']:,.0f} tokens/s"
         say(line)
-        self.plot(test_loss=loss)
+        self.plot(**held_out)
         if progress.rows and progress.rows[-1]["step"] == progress.step:  # Only the score is new.
             row |= progress.rows.pop()
         progress.rows.append(row)
         if progress.step == self.first_step:  # Or the time left would count this at every step.
             self.began = time.monotonic()
-        progress.loss = 0.0
-        progress.learned = 0
+        progress.sums = {}
         progress.tokens = 0
         progress.seconds = 0.0

@@ -15,6 +15,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
+from decimal import Decimal
 from pathlib import Path
 from typing import IO, Any
 
@@ -205,6 +206,8 @@ def from_table(value: Any) -> Any:
         return {key: from_table(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
         return [from_table(item) for item in value]
+    if isinstance(value, Decimal):
+        return DECODER.decode(str(value))
     return value.isoformat() if hasattr(value, "isoformat") else value
 
 

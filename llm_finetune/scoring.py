@@ -6,11 +6,9 @@ import importlib.util
 import json
 import math
 import sys
-import time
 import traceback
 import zlib
 from argparse import Namespace
-from collections import ChainMap
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,10 +16,9 @@ from typing import Any
 
 import generation
 import torch
-import torch.distributed as dist
-from examples import Examples, rows_in
-from formats import Columns, Plain, Seen, standard_row
-from job import on_every_rank, say
+from examples import Examples, Question, question_of, rows_in, standards_of
+from formats import Seen
+from job import merged_over_ranks, on_every_rank, say
 from template import Template
 from transformers import PreTrainedModel
 from weights import longest_input
@@ -33,26 +30,21 @@ LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
 @dataclass
-class Question:
-    place: str  # In the data.
-    row: Any
-    prompt: list[int]
-    reference: str
-    written: str  # The reference, as the chat template has it.
-
-
-@dataclass
 class Reply:
+    question: Question
+    tokens: list[int]  # With the one that ends it, unless it was cut.
+    is_cut: bool
     text: str
     answer: str  # Its end, from the last special token on.
+    score: float = math.nan
 
 
-Score = Callable[[Reply, Question], Any]
+Score = Callable[[Reply], Any]
 
 
-def exact(reply: Reply, question: Question) -> bool:
+def exact(reply: Reply) -> bool:
     """Reasoning, and spaces around the answer, do not count."""
-    right = [without_thought(question.reference), without_thought(question.written)]
+    right = [without_thought(reply.question.reference), without_thought(reply.question.written)]
     if without_thought(reply.text) in right:
         return True
     answer = reply.answer.strip()
@@ -79,13 +71,16 @@ def load_score(name: str) -> Score:
             raise UsageError(f"cannot load --score {name}: {described(error)}.") from error
         if not callable(getattr(module, "score", None)):
             raise UsageError(f"{name} needs a function score(reply, row).")
-    return lambda reply, question: module.score(reply.text, copy.deepcopy(question.row))
+    return lambda reply: module.score(reply.text, copy.deepcopy(reply.question.row))
+
+
+def checksum_of_score(args: Namespace) -> int:
+    return 0 if args.score == "exact" else zlib.crc32(Path(args.score).expanduser().read_bytes())
 
 
 def fingerprint(args: Namespace) -> str:
     """Scores compare only if they come from the same function, prompts and length."""
-    code = b"" if args.score == "exact" else Path(args.score).expanduser().read_bytes()
-    return f"{zlib.crc32(code)} {args.reply_tokens} {args.score_examples}"
+    return f"{checksum_of_score(args)} {args.reply_tokens} {args.score_examples}"
 
 
 def described(error: Exception) -> str:
@@ -93,10 +88,10 @@ def described(error: Exception) -> str:
     return f"{error!r}, at line {last.lineno} of {last.filename}"
 
 
-def score_of(score: Score, reply: Reply, question: Question) -> float:
-    on_row = f"for {question.place}, with the reply {reply.text!r:.60}"
+def score_of(score: Score, reply: Reply) -> float:
+    on_row = f"for {reply.question.place}, with the reply {reply.text!r:.60}"
     try:
-        value = score(reply, question)
+        value = score(reply)
     except Exception as error:
         raise UsageError(f"--score raised {described(error)}, {on_row}.") from error
     with contextlib.suppress(TypeError, ValueError, RuntimeError):
@@ -115,12 +110,9 @@ def held_out_questions(
     questions = []
     with on_every_rank():
         for number, (place, row) in enumerate(rows_in(examples.test_source, args)):
-            if number not in chosen:
-                continue
-            standard: Any = standard_row(row, Columns(dict(args.columns)), Seen())
-            if isinstance(standard, Plain) and not standard.prompt:
-                raise UsageError(f"{place} has no prompt, so --score has no reply to ask for.")
-            questions.append(Question(place, row, *template.last_exchange(standard)))
+            if number in chosen:
+                standard, *_ = standards_of(row, args, Seen())
+                questions.append(question_of(standard, place, row, template))
     limit = min(args.seq_len, longest_input(model))
     questions = [question for question in questions if len(question.prompt) < limit]
     if not questions:
@@ -132,49 +124,51 @@ def held_out_questions(
 @dataclass
 class Scorer:
     score: Score
-    questions: list[Question]
+    questions: list[Question]  # The held-out ones.
     template: Template
     stop: list[int]  # The tokens that end a reply.
 
-    def samples(
+    def replies(
         self,
         model: PreTrainedModel,
+        questions: list[Question],
+        seeds: list[int] | None,
         device: torch.device,
         stop_if_signalled: Callable[[], None],
         args: Namespace,
-    ) -> list[dict[str, Any]]:
-        """Every question's reply and score, on every rank."""
-        prompts = [question.prompt for question in self.questions]
-        began = time.monotonic()
+    ) -> list[Reply]:
+        """Each rank generates and scores its share, and then every rank gets them all."""
+        prompts = [question.prompt for question in questions]
         own = {}
         for numbers in generation.batches(model, prompts, args):
-            replies = generation.generate(
-                model, [prompts[n] for n in numbers], self.stop, device, args
-            )
+            batch = [prompts[number] for number in numbers]
+            batch_seeds = seeds and [seeds[number] for number in numbers]
+            generated = generation.generate(model, batch, batch_seeds, self.stop, device, args)
             with on_every_rank():
-                for number, tokens in zip(numbers, replies, strict=True):
-                    own[number] = self.sample(self.questions[number], tokens)
+                for number, tokens in zip(numbers, generated, strict=True):
+                    own[number] = self.scored(questions[number], tokens)
             stop_if_signalled()
-        of_ranks: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(of_ranks, own)
-        samples = ChainMap(*of_ranks)
-        cut = sum(sample["is_cut"] for sample in samples.values())
-        say(f"  {len(samples):,} replies in {time.monotonic() - began:.1f} s | {cut:,} cut short")
-        return [samples[number] for number in range(len(prompts))]
+        replies = merged_over_ranks(own)
+        return [replies[number] for number in range(len(prompts))]
 
-    def sample(self, question: Question, tokens: list[int]) -> dict[str, Any]:
+    def scored(self, question: Question, tokens: list[int]) -> Reply:
         is_cut = tokens[-1] not in self.stop
-        tokens = tokens if is_cut else tokens[:-1]
-        reply = Reply(self.template.reply_text(tokens), self.template.after_last_marker(tokens))
-        return {
-            "prompt": self.template.tokenizer.decode(question.prompt),
-            "reference": question.reference,
-            "reply": reply.text,
-            "score": score_of(self.score, reply, question),
-            "is_cut": is_cut,
-        }
+        content = tokens if is_cut else tokens[:-1]
+        text = self.template.reply_text(content)
+        reply = Reply(question, tokens, is_cut, text, self.template.after_last_marker(content))
+        reply.score = score_of(self.score, reply)
+        return reply
 
-
-def as_lines(samples: list[dict[str, Any]], step: int) -> str:
-    lines = [json.dumps({"step": step, **sample}, ensure_ascii=False) for sample in samples]
-    return "".join(f"{line.translate(LINE_BREAKS)}\n" for line in lines)
+    def as_lines(self, replies: list[Reply], step: int) -> str:
+        lines = []
+        for reply in replies:
+            sample = {
+                "step": step,
+                "prompt": self.template.tokenizer.decode(reply.question.prompt),
+                "reference": reply.question.reference,
+                "reply": reply.text,
+                "score": reply.score,
+                "is_cut": reply.is_cut,
+            }
+            lines.append(json.dumps(sample, ensure_ascii=False).translate(LINE_BREAKS) + "\n")
+        return "".join(lines)

@@ -225,8 +225,6 @@ class Template:
         end_token = self.tokenizer.eos_token
         if end_token is None:
             raise UsageError("the tokenizer has no end token. Set eos_token in its config")
-        if not plain.completion.strip():
-            return []
         prompt_tokens = self.encode(plain.prompt)
         reply_tokens: list[int] = []
         if len(prompt_tokens) <= self.seq_len:

@@ -111,7 +111,7 @@ def test_edits_damage_another_base_and_code_in_a_snapshot(job, launch, tmp_path)
     for name in ("damaged", "position"):
         assert "step-4 is damaged" in succeeded(logs[name])
         assert distance(tmp_path / name / "model", tmp_path / "unbroken/model") == 0
-    assert "has changed since the adapters" in refusal(logs["other base"])
+    assert "has changed since other base was trained" in refusal(logs["other base"])
     assert (tmp_path / "other base/model/model.safetensors").read_bytes() == export
     assert "mkdir" in refusal(logs["metadata"]) and "pickle" in refusal(logs["entry"]).lower()
     assert not (tmp_path / "code ran").exists()

@@ -14,6 +14,7 @@ ROOT = Path(__file__).resolve().parents[1]
 TEXT_BYTES = 200_000
 ROWS_FOR_EACH_TOPIC = 400
 CHATS = 1000
+PAIRS = 600
 # WordNet's numbers for some of the files that its nouns are sorted into.
 TOPICS = {
     5: "animal",
@@ -81,6 +82,16 @@ def main() -> None:
     ]
     lines = "".join(json.dumps(chat) + "\n" for chat in chats)
     (ROOT / "llm_finetune/sample_data/definitions.jsonl").write_text(lines)
+
+    pairs = []
+    for definition, topic in [row for row in rows[CHATS:] if len(row[0].split()) > 3][:PAIRS]:
+        words = definition.split()
+        while words == definition.split():
+            chance.shuffle(words)
+        prompt = [{"role": "user", "content": f"Define something of the kind: {topic}"}]
+        pairs.append({"prompt": prompt, "chosen": definition, "rejected": " ".join(words)})
+    lines = "".join(json.dumps(pair) + "\n" for pair in pairs)
+    (ROOT / "llm_finetune/sample_data/pairs.jsonl").write_text(lines)
 
     for folder in ("rnn_rpc", "ddp_rpc", "llm_finetune"):
         (ROOT / folder / "sample_data/LICENSE").write_text(notice)
