@@ -429,10 +429,12 @@ COMPARISONS: dict[str, Callable[[Plan], Comparison]] = {
     "save_pause": Plan.save_pause,
     "checker": Plan.checker,
     "finetune": lambda plan: plan.finetune("SmolLM2, `finetune.py`", finetuning.speed, 2),
+    "dpo": lambda plan: plan.finetune("SmolLM2, `dpo.py`", finetuning.dpo, 2),
+    "grpo": lambda plan: plan.finetune("SmolLM2, `grpo.py`", finetuning.grpo, 2),
     "scoring": lambda plan: plan.finetune("SmolLM2, `--score`", finetuning.scoring, 2),
     "finetune_memory": lambda plan: plan.finetune("Fine-tuning's memory", finetuning.memory, 1),
 }
-NEED_GSM8K = ["finetune", "scoring", "finetune_memory"]
+NEED_GSM8K = ["finetune", "dpo", "grpo", "scoring", "finetune_memory"]
 # Between them, these launch every peer that is timed.
 SHORT = [
     "mlp",

@@ -1,6 +1,7 @@
 """llm_finetune on GSM8K as conversations: its speed beside TRL's, and its memory."""
 
 import gzip
+import itertools
 import json
 import re
 import sys
@@ -15,8 +16,11 @@ from rounds import Findings
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXAMPLES = 48
 PROMPTS = 64
+PAIRS = 16
+GROUPS = 8
 REPLY_TOKENS = 48
 COLUMNS = ["--columns", "instruction=question", "output=answer"]
+TWO_THREADS = ["env", "OMP_NUM_THREADS=2"]
 # Otherwise glibc keeps each gathered layer's memory, which a GPU's allocator does not.
 RETURN_MEMORY = ["env", "MALLOC_MMAP_THRESHOLD_=131072"]
 # SmolLM2-360M's shape, with new weights. In another process, which takes its memory with it.
@@ -34,9 +38,12 @@ def torchrun(processes: int) -> list[str]:
     return [*launcher, "--local-addr=127.0.0.1", f"--nproc-per-node={processes}"]
 
 
-def finetune(processes: int, words: list[Any], before: list[str]) -> tuple[str, dict[str, Any]]:
+def finetune(
+    processes: int, words: list[Any], before: list[str], name: str = "finetune.py"
+) -> tuple[str, dict[str, Any]]:
     """What it printed, and its last row of metrics."""
-    script = [str(ROOT / "llm_finetune/finetune.py"), *map(str, words), *COLUMNS, "--out", "out"]
+    columns = COLUMNS[:2] if name == "dpo.py" else COLUMNS
+    script = [str(ROOT / "llm_finetune" / name), *map(str, words), *columns, "--out", "out"]
     with tempfile.TemporaryDirectory() as directory:
         _, printed = timed([*before, *torchrun(processes), *script], directory)
         last = Path(directory, "out/metrics.jsonl").read_text().splitlines()[-1]
@@ -53,8 +60,7 @@ def speed(lines: list[str], directory: Path, rounds: int) -> Findings:
     data = write_rows(lines[:EXAMPLES], directory / "train.jsonl")
     held_out = write_rows(lines[-1:], directory / "test.jsonl")
     common = ["--model", MODEL, "--data", str(data)]
-    two_threads = ["env", "OMP_NUM_THREADS=2"]
-    peer = [*two_threads, sys.executable, str(ROOT / "benchmarks/peers/with_trl.py"), *common]
+    peer = [*TWO_THREADS, sys.executable, str(ROOT / "benchmarks/peers/with_trl.py"), *common]
     peers = {
         "TRL with padding": ["--batch_size", "8"],
         "TRL with packing": ["--batch_size", "2", "--packing"],
@@ -62,7 +68,7 @@ def speed(lines: list[str], directory: Path, rounds: int) -> Findings:
     found: Findings = {name: [] for name in ("finetune.py", *peers)}
     for _ in range(rounds):
         words = [*common, "--test_data", held_out, "--global_batch_size", 8]
-        printed, row = finetune(1, words, two_threads)
+        printed, row = finetune(1, words, TWO_THREADS)
         tokens = int(re.findall(r"([\d,]+) tokens, of which", printed)[0].replace(",", ""))
         found["finetune.py"].append({"samples_per_s": row["tokens_per_s"]})
         for name, options in peers.items():
@@ -70,6 +76,49 @@ def speed(lines: list[str], directory: Path, rounds: int) -> Findings:
             seconds = float(re.findall(r"trained in (\S+) s", printed)[0])
             found[name].append({"samples_per_s": tokens / seconds})
     return found
+
+
+def against_trl(
+    script: str, words: list[Any], count: int, directory: Path, rounds: int
+) -> Findings:
+    """Examples a second in one epoch. Ours is timed by its steps, and by its reference's passes."""
+    peer = [sys.executable, str(ROOT / "benchmarks/peers/with_trl_preferences.py"), script]
+    found: Findings = {script: [], "TRL": []}
+    for _ in range(rounds):
+        held_out = ["--test_data", directory / "test.jsonl", "--log_every", 1]
+        printed, _ = finetune(1, [*words, *held_out], TWO_THREADS, script)
+        ours = sum(map(float, re.findall(r"reference took (\S+) s", printed)))
+        ours += float(re.findall(r"steps took (\S+) s", printed)[0])
+        found[script].append({"samples_per_s": count / ours})
+        _, printed = timed([*TWO_THREADS, *peer, *map(str, words)], str(directory))
+        found["TRL"].append(
+            {"samples_per_s": count / float(re.findall(r"trained in (\S+) s", printed)[0])}
+        )
+    return found
+
+
+def dpo(lines: list[str], directory: Path, rounds: int) -> Findings:
+    """The rejected reply is the next problem's answer."""
+    rows = [json.loads(line) for line in lines[: PAIRS + 2]]
+    pairs = [
+        json.dumps(
+            {"question": row["question"], "chosen": row["answer"], "rejected": other["answer"]}
+        )
+        for row, other in itertools.pairwise(rows)
+    ]
+    write_rows(pairs[-1:], directory / "test.jsonl")
+    data = write_rows(pairs[:-1], directory / "train.jsonl")
+    words = ["--model", MODEL, "--data", data, "--global_batch_size", 4]
+    return against_trl("dpo.py", words, PAIRS, directory, rounds)
+
+
+def grpo(lines: list[str], directory: Path, rounds: int) -> Findings:
+    """The reward is a checksum of the reply, so that no group is tied and skipped."""
+    write_rows(lines[-1:], directory / "test.jsonl")
+    data = write_rows(lines[:GROUPS], directory / "train.jsonl")
+    words = ["--model", MODEL, "--data", data, "--global_batch_size", 2, "--group_size", 8]
+    words += ["--reply_tokens", REPLY_TOKENS, "--score", ROOT / "benchmarks/peers/reward.py"]
+    return against_trl("grpo.py", words, GROUPS, directory, rounds)
 
 
 def scoring(lines: list[str], directory: Path, rounds: int) -> Findings:

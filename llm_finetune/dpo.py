@@ -10,6 +10,7 @@ Dropout stays off, or the model would differ from the reference before it had le
 """
 
 import itertools
+import time
 from typing import Any
 
 import flags
@@ -40,6 +41,7 @@ def compute_reference(run: Run) -> None:
 
     Snapshots hold them. A resume computes only those that a longer run adds.
     """
+    began = time.monotonic()
     reference = run.progress.reference
     steps = range(min(run.args.steps, run.steps_per_epoch))
     batches = itertools.chain(run.test_batches(), map(run.examples_of_step, steps))
@@ -54,6 +56,7 @@ def compute_reference(run: Run) -> None:
                 own[pair.key] = log_ratio
         reference |= job.merged_over_ranks(own)
         run.stop_if_signalled()
+    job.say(f"The reference took {time.monotonic() - began:.1f} s.")
 
 
 def loss_and_wins(run: Run, row: list[Example]) -> tuple[torch.Tensor, torch.Tensor]:

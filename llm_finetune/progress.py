@@ -139,6 +139,7 @@ class Log:
             row |= trained
             row["tokens_per_s"] = progress.tokens / progress.seconds
             line += f" | {in_words(trained)} | {row['tokens_per_s']:,.0f} tokens/s"
+            line += f" | steps took {progress.seconds:.1f} s"
         say(line)
         self.plot(**held_out)
         if progress.rows and progress.rows[-1]["step"] == progress.step:  # Only the score is new.

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Usage: bash run_example.sh [finetune.py] [PROCESSES] [ARGS...]
-# Launches finetune.py under torchrun, on this machine and a free port: a process for each GPU, or two on the CPU.
+# Usage: bash run_example.sh [finetune.py | dpo.py | grpo.py] [PROCESSES] [ARGS...]
+# Launches the script under torchrun, on this machine and a free port: a process for each GPU, or two on the CPU.
 # Results go under the working directory.
 set -euo pipefail
 here=$(cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)

@@ -27,9 +27,9 @@ def test_ignored_snapshots_fail_it_and_one_device_is_enough(launch, tmp_path):
 
 @pytest.mark.exhaustive
 def test_the_fine_tuning_rows(launch):
-    words = ["--only", "llm_finetune/finetune.py", "llm_finetune/chat.py"]
+    words = ["--only", *(f"llm_finetune/{name}.py" for name in ("finetune", "dpo", "grpo", "chat"))]
     job = launch.command(ROOT / "check_gpu.sh", *words, simulated={"devices": 2}, forked={})
-    assert "2 passed, 0 failed, 0 skipped" in job.succeeds().stdout
+    assert "4 passed, 0 failed, 0 skipped" in job.succeeds().stdout
 
 
 @pytest.mark.exhaustive

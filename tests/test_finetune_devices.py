@@ -3,11 +3,14 @@
 import pytest
 
 from harness.finetuning import (
+    DPO,
     FINETUNE,
     FOLDER,
+    GRPO,
     LEAKING,
     chats,
     distance,
+    job_for,
     run_many,
     succeeded,
     write_model,
@@ -65,6 +68,16 @@ def test_every_script_runs_with_no_cpu_backend_and_without_cudnn(job, launch, tm
     for output in (trained.output, talked.output):
         assert '"event": "compute"' in output
         assert "cuDNN may attend: False" in output and "cuDNN may attend: True" not in output
+
+
+@pytest.mark.parametrize("script", [DPO, GRPO], ids=lambda script: script.stem)
+def test_dpo_and_grpo_run_on_simulated_devices(script, launch, tmp_path):
+    job = [*job_for(script, tmp_path), "--model", write_model(tmp_path / "base", "llama")]
+    job += ["--steps", 2, "--optimizer", "sgd", "--lr", 0.05, "--precision", "fp32"]
+    run_many(launch, 1, {"cpu": job}, script=script)
+    trained = launch.torchrun(2, script, *job, "--out", "sim", simulated={"devices": 2}).succeeds()
+    assert '"event": "compute"' in trained.output
+    assert distance(tmp_path / "cpu/model", tmp_path / "sim/model") < 1e-5
 
 
 def test_rounding_is_not_taken_for_a_leak_between_packed_examples(job, launch, tmp_path):

@@ -9,11 +9,14 @@ import pytest
 
 from harness.checker import check, with_status
 from harness.finetuning import (
+    DPO,
     FINETUNE,
     FOLDER,
+    GRPO,
     IMPORTED,
     chats,
     distance,
+    job_for,
     load,
     reference_loss,
     run_many,
@@ -76,27 +79,38 @@ def job(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("more", [[], ["--lora_rank", 2]], ids=["all", "lora"])
-@pytest.mark.ci_cases("lora")
-def test_a_kill_and_a_signal_give_the_same_bits(more, job, launch, tmp_path):
-    words = [*job, *more, "--steps", 12]
-    launch.torchrun(3, FINETUNE, *words, "--out", "out", **fault("SIGKILL", IN_A_SAVE, 3)).fails()
+@pytest.mark.parametrize(
+    ("script", "more"),
+    [
+        pytest.param(FINETUNE, [], id="all"),
+        pytest.param(FINETUNE, ["--lora_rank", 2], id="lora"),
+        pytest.param(DPO, [], id="dpo"),
+        pytest.param(DPO, ["--lora_rank", 2], id="dpo-lora"),
+        pytest.param(GRPO, [], id="grpo"),
+        pytest.param(GRPO, ["--lora_rank", 2], id="grpo-lora"),
+    ],
+)
+@pytest.mark.ci_cases("lora", "dpo", "grpo-lora")
+def test_a_kill_and_a_signal_give_the_same_bits(script, more, job, launch, tmp_path):
+    words = [*job[:2], *job[4:], *job_for(script, tmp_path), *more, "--steps", 12]
+    words += ["--save_every_steps", 2]
+    launch.torchrun(3, script, *words, "--out", "out", **fault("SIGKILL", IN_A_SAVE, 3)).fails()
     assert sorted(path.name for path in tmp_path.glob("out/snapshots/step*")) == [
-        "step-3",
+        "step-2",
         "step-4",
     ]
     (tmp_path / "struck").unlink()
-    stopped = launch.torchrun(3, FINETUNE, *words, "--out", "out", **fault("SIGHUP", IN_A_STEP, 3))
+    stopped = launch.torchrun(3, script, *words, "--out", "out", **fault("SIGHUP", IN_A_STEP, 3))
     assert "Stopped by a signal at step 7" in stopped.fails().stdout
 
-    logs = run_many(launch, 3, {"out": words, "unbroken": words})
+    logs = run_many(launch, 3, {"out": words, "unbroken": words}, script=script)
     assert "step-7, with 5 steps to go" in logs["out"] and not list(tmp_path.glob("out/**/*.tmp"))
     assert distance(tmp_path / "out/model", tmp_path / "unbroken/model") == 0
     resumed, unbroken = (
-        [(row["step"], row["train_loss"], row["test_loss"]) for row in metrics(tmp_path / name)]
+        [row | {"tokens_per_s": 0, "peak_memory_mb": 0} for row in metrics(tmp_path / name)]
         for name in ("out", "unbroken")
     )
-    assert resumed == unbroken and [row[0] for row in resumed] == [0, 4, 8, 12]
+    assert resumed == unbroken and [row["step"] for row in resumed] == [0, 4, 8, 12]
 
 
 @pytest.mark.exhaustive
@@ -171,9 +185,11 @@ def test_another_size_mistakes_and_the_users_files(job, launch, tmp_path):
 
 
 @pytest.mark.exhaustive
-def test_the_checker_finds_nothing(job, launch):
-    words = [*job, "--steps", 14, "--precision", "fp32", "--out", "{out}"]
-    checked, report = check(launch, FINETUNE, *words, **IMPORTED)
+@pytest.mark.parametrize("script", [FINETUNE, DPO, GRPO], ids=lambda script: script.stem)
+def test_the_checker_finds_nothing(script, job, launch, tmp_path):
+    words = [*job[:2], *job[4:], *job_for(script, tmp_path)]
+    words += ["--steps", 14, "--precision", "fp32", "--out", "{out}"]
+    checked, report = check(launch, script, *words, **IMPORTED)
     assert checked.status == 0 and with_status(report, "not checked") == {
         "samples"
     }  # It packs them.

@@ -37,7 +37,7 @@ def shortened(words, folder):
     if script and script.endswith("check.py"):
         return words
     if folder.name == "llm_finetune" or "llm_finetune/" in words[1]:
-        return words if script else [*words, "--steps", "2"]
+        return words if script == "chat.py" else [*words, "--steps", "2"]
     if words[0] == "bash" and not script:
         script = re.search(r"read_arguments (\S+)", (folder / words[1]).read_text())[1]
     source = (

@@ -109,7 +109,8 @@ def test_no_script_is_left_out():
     predictors = {script.with_name(words[0]) for script, words in PREDICTORS.items()}
     tested = {*SCRIPTS, *predictors, LESSON_1, LESSON_2, jobs.ONE_FILE, LAUNCHER, SPARSE}
     tested |= {
-        jobs.ROOT / "llm_finetune" / name for name in ("finetune.py", "chat.py")
+        jobs.ROOT / "llm_finetune" / name
+        for name in ("finetune.py", "dpo.py", "grpo.py", "chat.py")
     }  # In test_finetune_devices.py.
     tested |= {*jobs.LLM_LESSONS, jobs.CONTEXT, jobs.EXPERT, jobs.LLM / "generate.py"}
     assert {path for path in scripts if '"__main__"' in path.read_text()} == tested

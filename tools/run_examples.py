@@ -75,6 +75,19 @@ def learns_the_replies(out: Path, _printed: str) -> tuple[bool, str]:
     return passed, f"loss {loss:.2f} (the letters' frequencies get {plain:.2f})"
 
 
+def prefers_word_order(out: Path, _printed: str) -> tuple[bool, str]:
+    row = last_epoch(out)
+    passed = row["test_accuracy"] > 0.6 and row["test_loss"] < 0.65
+    return passed, f"accuracy {row['test_accuracy']:.1%}, loss {row['test_loss']:.2f} (from 0.69)"
+
+
+def earns_more_reward(out: Path, _printed: str) -> tuple[bool, str]:
+    before = json.loads((out / "metrics.jsonl").read_text().splitlines()[0])["test_score"]
+    row = last_epoch(out)
+    passed = row["test_score"] > 2 * before and row["train_score"] > 0.12
+    return passed, f"held-out reward {row['test_score']:.3f} (from {before:.3f})"
+
+
 def answers_and_stops(_out: Path, printed: str) -> tuple[bool, str]:
     return 3 < len(printed.strip()) < 256, printed.strip()[:40]
 
@@ -168,6 +181,8 @@ EXAMPLES = [
     Example(LLM, "expert_parallel.py", beats_byte_counts, BRIEFLY),
     Example(LLM, "generate.py", writes_words, ("runs/fsdp", "--prompt", "the"), distributed=False),
     Example("llm_finetune", "finetune.py", learns_the_replies, ("--epochs", "2")),
+    Example("llm_finetune", "dpo.py", prefers_word_order),
+    Example("llm_finetune", "grpo.py", earns_more_reward),
     Example(
         "llm_finetune",
         "chat.py",

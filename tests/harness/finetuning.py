@@ -13,6 +13,8 @@ from .jobs import ROOT
 
 FOLDER = ROOT / "llm_finetune"
 FINETUNE = FOLDER / "finetune.py"
+DPO = FOLDER / "dpo.py"
+GRPO = FOLDER / "grpo.py"
 # Once in torchrun, and not in each of its forks.
 IMPORTED = {"patch": {"code": "import peft"}}
 TEMPLATE = (
@@ -67,6 +69,8 @@ WITH_VISION = {
     },
 }
 LEAKING = {"bloom", "lfm2", "mamba"}
+BY_CODES = "def score(reply, row):\n    return sum(map(ord, reply)) % 7\n"
+PLAIN_SGD = ["--optimizer", "sgd", "--clip", 0, "--warmup_steps", 0, "--schedule", "constant"]
 MARKER = re.compile(r"<[\w/|｜▁]+>|\[/?[A-Z_]{4,}\]")
 
 
@@ -149,6 +153,26 @@ def chats(count, seed=0):
     return [{"messages": [turn(role, words()) for role in order]} for order in roles]
 
 
+def pairs(count, seed=0):
+    """Each has a prompt of one or three turns."""
+    rows = []
+    for row, other in zip(chats(count, seed), chats(count, seed + 100), strict=True):
+        *prompt, chosen = row["messages"]
+        rejected = turn("assistant", other["messages"][-1]["content"] + " no")
+        rows.append({"prompt": prompt, "chosen": [chosen], "rejected": [rejected]})
+    return rows
+
+
+def job_for(script, directory):
+    """The data for a script, and for GRPO a reward that differs from reply to reply."""
+    rows = pairs(30) if script == DPO else chats(30)
+    words = ["--data", write_rows(directory / f"{script.stem}.jsonl", rows)]
+    if script != GRPO:
+        return words
+    (directory / "reward.py").write_text(BY_CODES)
+    return [*words, "--score", directory / "reward.py", "--reply_tokens", 5, "--group_size", 3]
+
+
 @torch.no_grad()
 def reference_loss(model, directory, rows):
     """transformers' own, an example at a time, with labels that are put together by hand."""
@@ -187,14 +211,14 @@ def distance(first, second):
     return max((a - b).abs().max().item() for a, b in pairs)
 
 
-def run_many(launch, processes, runs, code="", **probes):
+def run_many(launch, processes, runs, code="", script=FINETUNE, **probes):
     """Each run's output, which ends in `status N`. Its --out is its name, unless it gives one."""
     runs = {name: ["--out", name, *map(str, words)] for name, words in runs.items()}
     (launch.directory / "runs.json").write_text(json.dumps(runs))
     env = {"HF_HOME": launch.directory / "cache", "HF_HUB_OFFLINE": 1}
     probes["patch"] = {"code": f"import peft\n{code}"}
     driver = ROOT / "tests/harness/many_runs.py"
-    job = launch.torchrun(processes, driver, FINETUNE, "runs.json", env=env, **probes).ends(900)
+    job = launch.torchrun(processes, driver, script, "runs.json", env=env, **probes).ends(900)
     logs = {name: launch.directory / f"{name}.log" for name in runs}
     logs = {name: path.read_text() for name, path in logs.items() if path.exists()}
     assert job.status == 0, f"{job}\n{[*logs.values()][-1:]}"
