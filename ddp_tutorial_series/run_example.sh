@@ -18,6 +18,11 @@ if [[ $script == multi* && ! " $* " =~ \ --(data|(global.)?batch.size)[\ =] ]] &
   echo "The sample is small, so each of the $processes processes takes ${arguments[*]: -1} images a step."
 fi
 
+# The other scripts keep a job of one machine on loopback themselves.
+if [[ $script == minimal.py && $OSTYPE == linux* ]]; then
+  export GLOO_SOCKET_IFNAME=${GLOO_SOCKET_IFNAME:-lo} NCCL_SOCKET_IFNAME=${NCCL_SOCKET_IFNAME:-lo}
+fi
+
 case $script in
   # Lesson 1 is one process, and lesson 2 starts its own: torchrun must not multiply either.
   single_gpu.py) launch 1 ;;

@@ -39,8 +39,8 @@ class Adapter:
     tensors: dict[str, torch.Tensor]
     has_tokenizer: bool
 
-    def checksum(self, of_base: int) -> int:
-        checksum = of_base
+    def checksum(self) -> int:
+        checksum = 0
         for _, tensor in sorted(self.tensors.items()):
             checksum = zlib.crc32(tensor.float().numpy().tobytes(), checksum)
         return checksum

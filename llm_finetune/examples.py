@@ -116,7 +116,9 @@ def standards_of(row: Any, args: Namespace, seen: Seen) -> list[Standard]:
     if values is None:
         return []
     if args.script == "dpo":
-        return pair_of(values, seen)
+        # Any other text in the row may be the prompt.
+        texts = sum(isinstance(value, str) and bool(value.strip()) for value in row.values())
+        return pair_of(values, seen, may_be_implied=texts <= 2 or ("prompt", "") in args.columns)
     if args.script == "grpo":
         return prompt_of(values, seen, needs_reference=args.score == "exact")
     standard = standard_of(values, seen)
@@ -131,6 +133,7 @@ def question_of(standard: Standard, place: str, row: Any, template: Template) ->
 
 def tokens_of(standard: Standard, template: Template, summary: Summary) -> list[Sequence]:
     if isinstance(standard, Plain):
+        summary.counts["no template"] += bool(standard.prompt and template.tokenizer.chat_template)
         return template.plain(standard)
     template.write_arguments(standard)
     if template.ignores_tools(standard):
@@ -208,6 +211,8 @@ def say_what_was_read(summary: Summary, sources: list[str], args: Namespace) -> 
         line += f", without the columns {listing(summary.unused_columns)}"
         line += " (--score gets the whole row)" if args.score else ""
     say(line)
+    if summary.counts["no template"]:
+        say("  note: a prompt that is a string gets no chat template. An instruction does.")
     if summary.other_keys:
         say(f"  turns also have {listing(summary.other_keys)}, which only the template may use")
 
@@ -274,6 +279,7 @@ def load_examples(template: Template, directory: Path, args: Namespace) -> Examp
         test, test_summary = tokenise(test_files, template, directory / "test", args)
         report(test_summary, args.test_data, args)
         summary.add(test_summary)
+        summary.counts["held-out checksum"] = test_summary.counts["checksum"]
         return Examples(train, test, summary, test_files)
 
     if len(train) < 2:

@@ -118,7 +118,8 @@ def parse(script: str, description: str | None) -> argparse.Namespace:
     flag("--precision", "of the passes", choices=["auto", "bf16", "fp32"], default="auto")
     flag("--checkpoint_activations", "run each layer twice, to save memory", action="store_true")
 
-    flag("--score", "of held-out replies: exact, or a Python file with score(reply, row)")
+    purpose = "the reward, by default exact" if script == "grpo" else "of held-out replies"
+    flag("--score", f"{purpose}: exact, or a Python file with score(reply, row)")
     flag("--score_examples", "most held-out prompts to score", type=count, default=500)
     flag("--reply_tokens", "most tokens in a reply; 256, or 32 for GRPO's sample", type=count)
     flag("--gathered_mb", "of layers that stay gathered to generate", type=amount, default=4000)

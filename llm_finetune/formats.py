@@ -23,6 +23,7 @@ FORMATS: dict[str, dict[str, Any]] = {  # For each script.
         "pairs": (["chosen", "rejected"], ["prompt", "messages", "conversations", *ALPACA, *TOOLS])
     },
     "grpo": CHATS
+    | {"prompt and completion": (["prompt", "completion"], ["system", *TOOLS])}
     | {"prompts": (["prompt"], ["system", *TOOLS]), "instructions": (["instruction"], ALPACA)},
 }
 ROLES = {
@@ -127,11 +128,12 @@ def values_of(row: Any, columns: Columns, seen: Seen) -> dict[str, Any] | None:
         require_no_preferences(row, columns, kind)
     if kind is None:
         known = "; ".join(" and ".join(needed) for needed, _ in columns.formats.values())
+        reply = "chosen" if columns.formats is FORMATS["dpo"] else "output"
         if columns.renamed:
             known += f". No format has all of --columns {[*columns.renamed.values()]} in it"
         raise UsageError(
             f"it has the columns {[*row]}, and needs one of these: {known}. Say which is which, "
-            "as in --columns instruction=question output=answer"
+            f"as in --columns instruction=question {reply}=answer"
         )
     for ours, name in used.items():
         alike = [other for other in row if other.strip().lower() == name.strip().lower()]
@@ -208,10 +210,18 @@ def conversation_of(row: dict[str, Any], seen: Seen) -> Conversation:
 def as_turns(value: Any) -> list[dict[str, Any]]:
     """A turn or a list of them, which a table may hold as JSON. Text gives an empty list."""
     with contextlib.suppress(UsageError):
-        value = parsed(value, "")
-    turns = value if isinstance(value, list) else [value]
-    are_turns = all(isinstance(turn, dict) and turn.keys() & {"role", "from"} for turn in turns)
-    return turns if are_turns else []
+        turns = parsed(value, "")
+        turns = turns if isinstance(turns, list) else [turns]
+        if not isinstance(value, str) or all(map(is_known_turn, turns)):
+            return turns if all(isinstance(turn, dict) for turn in turns) else []
+    return []
+
+
+def is_known_turn(turn: Any) -> bool:
+    """A reply may itself be JSON, such as {"from": "London", "to": "Paris"}."""
+    if not isinstance(turn, dict) or not turn.keys() & {"content", "value", "tool_calls"}:
+        return False
+    return str(turn.get("role", turn.get("from"))).lower() in {*KNOWN_ROLES, *ROLES}
 
 
 def listed(value: Any, name: str, kind: type = dict) -> list[Any]:

@@ -6,7 +6,7 @@
 The loss is -advantage * log p(token), averaged over all reply tokens of the step, as in DAPO. A
 mean within each reply would punish each token of a long, bad reply less than that of a short one.
 Each batch of replies makes one update, so PPO's ratio is 1 and there is nothing to clip. There is
-no KL penalty, and so no reference model.
+no KL penalty, and so no reference model. The loss does not show progress: the reward does.
 
 Dropout stays off, so that the model that learns is the one that sampled.
 """
@@ -34,10 +34,11 @@ def sample_groups(run: Run, prompts: list[Example]) -> list[list[Reply]]:
     size = run.args.group_size
     questions = []
     seeds = []
-    for place, prompt in enumerate(prompts):
-        for number in range(size):
+    for prompt_number, prompt in enumerate(prompts):
+        for reply_number in range(size):
             questions.append(prompt.question)
-            seeds.append(hash((run.args.seed, run.progress.step, place, number)) % 2**63)
+            position = (run.args.seed, run.progress.step, prompt_number, reply_number)
+            seeds.append(hash(position) % 2**63)
     replies = run.scored_replies(questions, seeds)
     return [replies[start : start + size] for start in range(0, len(replies), size)]
 
@@ -46,7 +47,7 @@ def advantages_of(group: list[Reply]) -> list[float]:
     """How much better each reply is than its group. With equal rewards, all are exactly 0."""
     rewards = [reply.score for reply in group]
     mean = statistics.mean(rewards)
-    spread = statistics.stdev(rewards) + 1e-4
+    spread = statistics.stdev(rewards) + 1e-4  # So that a tie does not divide by 0.
     return [(reward - mean) / spread for reward in rewards]
 
 
@@ -58,19 +59,25 @@ def as_sequence(reply: Reply) -> Sequence:
 
 def train_step(run: Run, groups: list[list[Reply]]) -> None:
     replies = [reply for group in groups for reply in group]
-    sequences = [as_sequence(reply) for reply in replies]
     advantages = [advantage for group in groups for advantage in advantages_of(group)]
     reply_tokens = sum(len(reply.tokens) for reply in replies)
 
     # A reply with no advantage has no gradient, so it needs no pass of the model.
-    numbers = [number for number, advantage in enumerate(advantages) if advantage]
-    lengths = [len(sequences[number][0]) for number in numbers]
+    useful = [(reply, value) for reply, value in zip(replies, advantages, strict=True) if value]
+    if not useful and run.progress.step % run.args.log_every == 0:
+        job.say(
+            "note: every group is tied, so this step learns nothing. "
+            "samples.jsonl shows whether the replies need another --score or more --reply_tokens."
+        )
+    lengths = [len(reply.question.prompt) + len(reply.tokens) for reply, _ in useful]
     total = torch.zeros((), device=run.device)
-    for row in deal(numbers, lengths, run.args.seq_len, run.packed):
-        own = [[sequences[number]] for number in row]
-        log_p = log_probabilities(run.model, own, run.device, run.packed, run.args.temperature)
-        weights = torch.tensor([advantages[number] for number in row], device=run.device)
-        loss = -(weights * log_p).sum()
+    for micro_batch in deal(useful, lengths, run.args.seq_len, run.packed):  # This rank's share.
+        each_alone = [[as_sequence(reply)] for reply, _ in micro_batch]
+        log_p = log_probabilities(
+            run.model, each_alone, run.device, run.packed, run.args.temperature
+        )
+        advantage = torch.tensor([value for _, value in micro_batch], device=run.device)
+        loss = -(advantage * log_p).sum()
         # FSDP divides the gradients by the world size. Undo that, and divide by the step's reply
         # tokens instead, because the ranks have different numbers of them.
         (loss * (dist.get_world_size() / reply_tokens)).backward()
@@ -84,7 +91,7 @@ def train_step(run: Run, groups: list[list[Reply]]) -> None:
         "cut_share": (sum(reply.is_cut for reply in replies), len(replies)),
         "tied_share": (sum(not any(advantages_of(group)) for group in groups), len(groups)),
     }
-    run.update(sums, count_tokens(sequences))
+    run.update(sums, count_tokens([*map(as_sequence, replies)]))  # The optimizer's step.
 
 
 def evaluate(run: Run) -> dict[str, Any]:
@@ -94,7 +101,7 @@ def evaluate(run: Run) -> dict[str, Any]:
 
 def main() -> None:
     run = Run(flags.parse("grpo", __doc__))
-    run.model.eval()
+    run.model.eval()  # No dropout.
     run.resume()
     run.evaluate_and_save(evaluate)
     for step in range(run.progress.step, run.args.steps):

@@ -2,7 +2,6 @@
 
 import os
 import re
-from itertools import zip_longest
 from typing import Any
 
 from formats import (
@@ -28,8 +27,10 @@ NO_PROMPT = (
 )
 
 
-def pair_of(values: dict[str, Any], seen: Seen) -> list[Standard]:
-    """Chosen and rejected. Neither, if the chosen reply is empty or the two are the same."""
+def pair_of(values: dict[str, Any], seen: Seen, may_be_implied: bool) -> list[Standard]:
+    """Chosen and rejected. Neither, if one has no reply or the two are the same."""
+    if isinstance(values.get("messages"), dict):  # OpenAI's has the turns and tools in one object.
+        values = values | values["messages"]
     given = {name: value for name, value in values.items() if value not in (None, "")}
     source = next(filter(given.__contains__, PROMPTS), "prompt")
     prompt = given.get(source, "")
@@ -37,6 +38,8 @@ def pair_of(values: dict[str, Any], seen: Seen) -> list[Standard]:
     seen.unused_columns |= given.keys() & unused
     if source == "prompt" and not any(map(as_turns, [prompt, *map(values.get, SIDES)])):
         seen.unused_columns |= given.keys() & {"system", *TOOLS}
+        if not prompt and not may_be_implied:
+            raise UsageError(f"{NO_PROMPT}. If both begin with it, give --columns prompt=")
         chosen_text, rejected_text = (as_text(values[name], name) for name in SIDES)
         return plain_pair(as_text(prompt, source), chosen_text, rejected_text)
 
@@ -44,12 +47,12 @@ def pair_of(values: dict[str, Any], seen: Seen) -> list[Standard]:
     if "prompt" in context:
         context["prompt"] = as_turns(prompt) or [{"role": "user", "content": prompt}]
     chosen, rejected = (with_prompt(values[name], context, seen) for name in SIDES)
-    if chosen.messages == rejected.messages:
+    both = enumerate(zip(chosen.messages, rejected.messages, strict=False))
+    shared = next((number for number, (one, other) in both if one != other), None)
+    if shared is None:
         return []
-    both = zip_longest(chosen.messages, rejected.messages)
-    shared = next(number for number, (one, other) in enumerate(both) if one != other)
     for side in (chosen, rejected):
-        if not shared or [turn["role"] for turn in side.messages[shared:]][:1] != ["assistant"]:
+        if not shared or side.messages[shared]["role"] != "assistant":
             raise UsageError(NO_PROMPT)
         side.replies = [number for number in side.replies if number >= shared]
     if not rejected.messages[shared]["content"].strip():  # Saying nothing can be the worse reply.
@@ -60,11 +63,16 @@ def pair_of(values: dict[str, Any], seen: Seen) -> list[Standard]:
 def with_prompt(side: Any, context: dict[str, Any], seen: Seen) -> Conversation:
     """A side that does not begin with a reply has the prompt in it, which the row may repeat."""
     turns = as_turns(side) or [{"role": "assistant", "content": side}]
-    own = conversation_of({"messages": turns[:1]}, seen)
-    if own.messages[0]["role"] != "assistant":
-        repeated = (*PROMPTS, "system") if own.messages[0]["role"] == "system" else PROMPTS
-        context = {name: value for name, value in context.items() if name not in repeated}
+    [first] = conversation_of({"messages": turns[:1]}, seen).messages
     conversation = conversation_of(context, seen)
+    prompt = conversation.messages
+    if first["role"] == "assistant":
+        if prompt and prompt[-1]["role"] == "assistant":
+            raise UsageError("its prompt ends with the assistant's turn. End it with the user's")
+    elif first in prompt:
+        del prompt[prompt.index(first) :]
+    else:
+        prompt[:] = [turn for turn in prompt if turn["role"] == "system" != first["role"]]
     conversation.replies = []
     for turn in turns:
         add_turn(conversation, turn, True, seen)

@@ -28,7 +28,7 @@ class Progress:
     first_comparable_step: int = 0  # Earlier evaluations were of other tokens, or another score.
     scoring: str = ""  # The task score's fingerprint.
     rows: list[dict[str, Any]] = field(default_factory=list)  # Of metrics.jsonl.
-    reference: dict[str, float] = field(default_factory=dict)  # DPO's log-ratio for each pair.
+    reference: dict[str, float] = field(default_factory=dict)  # DPO's gap for each pair.
     # Since the last evaluation.
     sums: dict[str, tuple[float, int]] = field(default_factory=dict)
     tokens: int = 0

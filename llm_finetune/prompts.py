@@ -31,7 +31,8 @@ def prompt_of(values: dict[str, Any], seen: Seen, needs_reference: bool) -> list
         standard.replies = [len(messages) - 1]
     if has_prompt and needs_reference and not has_reference:
         raise UsageError(
-            "it has no reply for --score exact to compare with. Say which column has one, as in "
-            "--columns completion=answer, or give --score a file with your reward function"
+            "it has no reply for --score exact to compare with. Give --score a file with your "
+            "reward function. Or name both columns, as in --columns prompt=question "
+            "completion=answer, or --columns instruction=question output=answer"
         )
     return [standard] if has_prompt else []

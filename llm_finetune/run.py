@@ -101,7 +101,7 @@ class Run:
         flags.complete(args)
         template, added = load_template(adapter, args)
         self.tokenizer = template.tokenizer
-        score = scoring.load_score(args.score) if args.score else None
+        score = scoring.load_score(args) if args.score else None
         if args.show:
             show(template, args)
             job.leave(0)
@@ -114,7 +114,7 @@ class Run:
         args.steps = args.steps or (args.epochs or 1) * self.steps_per_epoch
         special_tokens = examples.summary.vocabulary & {*template.markers.values()}
         tokens = added if args.freeze_embeddings else sorted({*special_tokens, *added})
-        progress = find_progress(self.out, examples.summary.counts["checksum"], tokens, args)
+        progress = find_progress(self.out, examples.summary.counts, tokens, args)
         self.progress = progress
         if not set(added) <= set(progress.trained_tokens):
             raise UsageError(f"{args.out} began with the markers as text. Give --no_new_tokens.")
@@ -167,7 +167,7 @@ class Run:
             self.stop_if_signalled()
 
     def update(self, sums: Sums, tokens: int) -> None:
-        """Clip the gradient, take the optimizer's step, and log it."""
+        """Clip the gradient, update the weights, count the step, and log the means of `sums`."""
         # The gradients are DTensors, so this is the norm over all shards.
         norm = whole(nn.utils.clip_grad_norm_(self.model.parameters(), self.args.clip or math.inf))
         require_finite(sums["loss"][0] + norm.item())
@@ -244,7 +244,7 @@ class Run:
 
         if progress.best_step == 0:
             was_best = "score was highest" if progress.scoring else "loss was lowest"
-            say(f"note: the held-out {was_best} before training. Try a lower --lr.")
+            say(f"note: the held-out {was_best} before training. Look at --lr and the log.")
         elif progress.best_step < progress.step or (out.path / "best").exists():
             # A best/ from an earlier, shorter run is replaced too.
             if not is_whole(out.snapshot(progress.best_step), out.timeout):

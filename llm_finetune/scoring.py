@@ -9,7 +9,7 @@ import sys
 import traceback
 import zlib
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -55,32 +55,51 @@ def without_thought(text: str) -> str:
     return text.rpartition("</think>")[2].strip()
 
 
-def load_score(name: str) -> Score:
-    if name == "exact":
+def load_score(args: Namespace) -> Score:
+    """Also sets args.score_checksum, of the file and of those that it imports from beside it."""
+    args.score_checksum = 0
+    if args.score == "exact":
         return exact
-    path = Path(name).expanduser()
+    path = Path(args.score).expanduser().resolve()
     spec = importlib.util.spec_from_file_location("users_score", path)
-    with on_every_rank():
+    with on_every_rank(), imports_from(path.parent) as imported:
         if not (spec and spec.loader and path.is_file()):
-            raise UsageError(f"there is no Python file {name}. Give --score one, or `exact`.")
+            raise UsageError(f"there is no Python file {args.score}. Give --score one, or `exact`.")
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        sys.path.append(str(path.resolve().parent))  # For its own imports.
         try:
             spec.loader.exec_module(module)
         except Exception as error:
-            raise UsageError(f"cannot load --score {name}: {described(error)}.") from error
+            raise UsageError(f"cannot load --score {args.score}: {described(error)}.") from error
         if not callable(getattr(module, "score", None)):
-            raise UsageError(f"{name} needs a function score(reply, row).")
+            raise UsageError(f"{args.score} needs a function score(reply, row).")
+    args.score_checksum = zlib.crc32(b"".join(file.read_bytes() for file in [path, *imported]))
     return lambda reply: module.score(reply.text, copy.deepcopy(reply.question.row))
 
 
-def checksum_of_score(args: Namespace) -> int:
-    return 0 if args.score == "exact" else zlib.crc32(Path(args.score).expanduser().read_bytes())
+@contextlib.contextmanager
+def imports_from(directory: Path) -> Iterator[list[Path]]:
+    """The user's prompts.py comes before ours. Yields a list, for the files that get imported."""
+    here = Path(__file__).resolve().parent
+    names = {path.stem for path in directory.iterdir()}
+    clashing = names & {path.stem for path in here.glob("*.py")} if directory != here else set()
+    ours = {name: sys.modules.pop(name) for name in clashing & sys.modules.keys()}
+    before = set(sys.modules)
+    imported: list[Path] = []
+    sys.path.insert(0, str(directory))
+    try:
+        yield imported
+    finally:
+        sys.path.append(sys.path.pop(sys.path.index(str(directory))))
+        for name in sorted(sys.modules.keys() - before):
+            file = name.partition(".")[0] in names and getattr(sys.modules[name], "__file__", None)
+            if file and Path(file).is_relative_to(directory):
+                imported.append(Path(file))
+        sys.modules.update(ours)
 
 
 def fingerprint(args: Namespace) -> str:
     """Scores compare only if they come from the same function, prompts and length."""
-    return f"{checksum_of_score(args)} {args.reply_tokens} {args.score_examples}"
+    return f"{args.score_checksum} {args.reply_tokens} {args.score_examples}"
 
 
 def described(error: Exception) -> str:

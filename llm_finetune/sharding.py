@@ -15,7 +15,7 @@ from job import say
 from lora import add_lora, lora_config
 from progress import Progress
 from results import RunDirectory
-from snapshots import require_same_base
+from snapshots import ADAPTER, BASE, require_same_base
 from tiny_model import write_tiny_model
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -106,8 +106,11 @@ def build(
         raise UsageError(f"the data has tokens that {args.model} lacks. Merge it with peft first.")
 
     if args.lora_rank or args.script == "dpo":  # A resume reads these weights again.
-        checksum = weights.checksum_of(source, args)
-        require_same_base(adapter.checksum(checksum) if adapter else checksum, progress, args)
+        checksums = {
+            BASE: weights.checksum_of(source, args),
+            ADAPTER: adapter and adapter.checksum(),
+        }
+        require_same_base(checksums, progress, args)
     if args.lora_rank:
         tokens = sorted({*progress.trained_tokens, *new_tokens})
         config = adapter.config if adapter else lora_config(model, tokens, args)

@@ -1,8 +1,10 @@
 """Save and load with torch.distributed.checkpoint (DCP), and resume only the same job."""
 
+import contextlib
 import dataclasses
 import json
 from argparse import Namespace
+from collections import Counter
 from typing import Any
 
 import flags
@@ -11,7 +13,6 @@ import torch.distributed.checkpoint as dcp
 from job import say
 from progress import Progress
 from results import RunDirectory
-from scoring import checksum_of_score
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.optim import Optimizer
@@ -29,7 +30,10 @@ from support.runtime import UsageError
 FORMAT = 2
 CHECKSUM = "the checksum of the data's tokens"
 BASE = "the checksum of the base model"
+HELD_OUT = "the checksum of --test_data"
+ADAPTER = "the checksum of the adapter"
 REWARD = "the checksum of --score"
+EARLY_REFERENCE = ".finetune/reference.json"  # Until a snapshot holds it.
 # What a snapshot had, if it does not say.
 UNSTATED = {"the script": "finetune", "--lora_targets": [], "--lora_dropout": 0.0}
 
@@ -46,7 +50,9 @@ def state_that_trains(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
 @plain_errors()
 def save(model: nn.Module, optimizer: Optimizer, progress: Progress, out: RunDirectory) -> None:
     """Each rank writes its own shards. Any number of ranks can load them."""
-    if progress.step == 0:
+    if progress.step == 0:  # There is no training to save, but DPO's reference is hours of work.
+        if progress.reference:
+            out.write(EARLY_REFERENCE, json.dumps([progress.settings, progress.reference]))
         return
     snapshot = out.snapshot(progress.step)
     position = dataclasses.asdict(progress) | {"format": FORMAT}
@@ -81,6 +87,16 @@ def load(model: nn.Module, optimizer: Optimizer, step: int, out: RunDirectory) -
     dcp.load(wanted, storage_reader=reader)
 
 
+def early_reference(progress: Progress, out: RunDirectory) -> dict[str, float]:
+    """What this same job had computed, if it stopped before its first snapshot."""
+    found: dict[str, float] = {}
+    if out.is_writer and not progress.step:
+        with contextlib.suppress(OSError, ValueError):
+            settings, reference = json.loads((out.path / EARLY_REFERENCE).read_bytes())
+            found = reference if settings == progress.settings else {}
+    return job.merged_over_ranks(found)
+
+
 def saved_names(weights: dict[str, Any], saved: dict[str, Any]) -> dict[str, str]:
     """Each weight's name in a snapshot. Format 1 has only the text part of some models."""
     in_snapshot = {key.removeprefix("model.") for key in saved if key.startswith("model.")}
@@ -91,14 +107,15 @@ def saved_names(weights: dict[str, Any], saved: dict[str, Any]) -> dict[str, str
 
 
 def find_progress(
-    out: RunDirectory, checksum: int, trained_tokens: list[int], args: Namespace
+    out: RunDirectory, checksums: Counter, trained_tokens: list[int], args: Namespace
 ) -> Progress:
     """That of the newest snapshot, if it is of this same job."""
     settings: dict[str, Any] = {"the script": args.script}
     settings |= {f"--{name}": getattr(args, name) for name in flags.FIXED if name in args}
     if args.script == "grpo":
-        settings |= {"--reply_tokens": args.reply_tokens, REWARD: checksum_of_score(args)}
-    settings[CHECKSUM] = checksum
+        settings |= {"--reply_tokens": args.reply_tokens, REWARD: args.score_checksum}
+    checksum = checksums["checksum"]
+    settings |= {CHECKSUM: checksum, HELD_OUT: checksums["held-out checksum"]}
     step = newest_whole(out.snapshots, out.saved_steps(), args.timeout)
     if not step:
         return Progress(settings, args.steps, trained_tokens)
@@ -132,11 +149,11 @@ def find_progress(
     return progress
 
 
-def require_same_base(checksum: int, progress: Progress, args: Namespace) -> None:
+def require_same_base(checksums: dict[str, Any], progress: Progress, args: Namespace) -> None:
     """Snapshots lack LoRA's base and DPO's reference, and a name on the hub can get new weights."""
     if progress.step and BASE not in progress.settings:
         say("note: an earlier version saved this, so its base model could not be compared.")
-    if progress.settings.setdefault(BASE, checksum) != checksum:
+    if any(progress.settings.setdefault(name, new) != new for name, new in checksums.items()):
         raise UsageError(
             f"--model {args.model} has changed since {args.out} was trained from it. "
             "Put the earlier revision back, or choose another --out."

@@ -14,6 +14,7 @@ from harness.jobs import (
     LESSON_4,
     LESSON_5,
     LOCAL_SGD,
+    MINIMAL,
     ONE_FILE,
     PIPELINE,
     TENSOR,
@@ -24,6 +25,7 @@ IMAGES = [3, "--data", "{images}", "--dropout", 0.1]
 SAVING = ["--save_every_steps", 2]
 # Each script's arguments, and the checks that cannot say "ok" of it.
 OURS = {
+    MINIMAL: (["--batch_size", "{share:240}"], "randomness"),
     ONE_FILE: (["--global_batch_size", 240, "--dropout", 0.1], ""),
     LESSON_2: ([*IMAGES, "--batch_size", "{share:96}", "--world_size", "{processes}"], "resume"),
     LESSON_3: ([*IMAGES, "--batch_size", "{share:96}"], ""),
@@ -51,7 +53,7 @@ def filled(small, llama_job):
 
 
 @pytest.mark.parametrize("script", OURS, ids=lambda path: path.name)
-@pytest.mark.ci_cases("multinode.py", "fsdp.py")
+@pytest.mark.ci_cases("minimal.py", "multinode.py", "fsdp.py")
 def test_no_alarm(script, filled, launch):
     words, unproven = OURS[script]
     job, report = check(launch, script, *filled(words))

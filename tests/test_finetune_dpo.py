@@ -122,6 +122,31 @@ def test_three_ranks_equal_one_and_a_longer_run_has_the_same_reference(launch, t
     assert "has changed since" in refusal(logs["all 1"])
 
 
+SIGNALS_ONCE = """
+import os, signal, torch
+calls = []
+def gather(found, own, real=torch.distributed.all_gather_object):
+    if isinstance(own, dict) and own and "train" in next(iter(own)):
+        calls.append(1)
+        if len(calls) == 2:
+            os.kill(os.getpid(), signal.SIGTERM)
+    return real(found, own)
+torch.distributed.all_gather_object = gather
+"""
+
+
+def test_a_stop_keeps_the_reference_so_far_and_swapped_files_are_refused(launch, tmp_path):
+    files = [write_rows(tmp_path / f"{seed}.jsonl", pairs(12, seed)) for seed in (0, 1)]
+    job = ["--global_batch_size", 3, "--log_every", 1, "--data", files[0], "--test_data", files[1]]
+    runs = {"out": job, "again": [*job, "--out", "out"], "unbroken": job}
+    runs["swapped"] = [*job[:4], "--data", files[1], "--test_data", files[0], "--out", "out"]
+    logs = run_many(launch, 1, runs, SIGNALS_ONCE, DPO)
+    assert "18 pairs done" in logs["out"] and logs["out"].endswith("status 75\n")
+    assert logs["again"].count("pairs done") == 2
+    assert distance(tmp_path / "out/model", tmp_path / "unbroken/model") == 0
+    assert "the checksum of --test_data" in refusal(logs["swapped"])
+
+
 QUESTION = turn("user", "Why?")
 GOOD = turn("assistant", "Because.")
 BAD = turn("assistant", "No idea")
@@ -137,6 +162,7 @@ SAME_PAIR = {
     "text prompt": {"prompt": "Why?", "chosen": [GOOD], "rejected": [BAD]},
     "text replies": {"Prompt": [QUESTION], "Chosen": "Because.", "Rejected": "No idea"},
     "Alpaca": {"instruction": "Why?", "input": "", "chosen": "Because.", "rejected": "No idea"},
+    "OpenAI": {"messages": {"messages": [QUESTION]}, "chosen": [GOOD], "rejected": [BAD]},
     "messages": {"messages": [QUESTION], "chosen": GOOD, "rejected": BAD},
     "ShareGPT": {
         "conversations": [{"from": "human", "value": "Why?"}],
@@ -156,7 +182,14 @@ def test_what_it_reads_and_refuses(launch, tmp_path):
         "whole words": {"chosen": "It is blue", "rejected": "It is black"},
         "two prompts": {"chosen": [QUESTION, GOOD], "rejected": [turn("user", "How?"), BAD]},
         "no reply": {"chosen": [QUESTION, GOOD], "rejected": [QUESTION]},
-        "another column": {"input": "Why?", "chosen": "Because.", "rejected": "No idea"},
+        "another column": {"question": "Sum?", "chosen": "It is 4", "rejected": "It is 5"},
+        "answered": {"messages": [QUESTION, GOOD], "chosen": "Because.", "rejected": "No idea"},
+        "system": SAME_PAIR["implied"] | {"prompt": [turn("system", "Be brief."), QUESTION]},
+        "JSON": {
+            "prompt": [QUESTION],
+            "chosen": '{"from": "Rome"}',
+            "rejected": '{"role": "cook"}',
+        },
         "no pair": {"messages": [QUESTION, GOOD]},
     }
     files = {name: write_rows(tmp_path / f"{name}.jsonl", [row]) for name, row in rows.items()}
@@ -176,10 +209,14 @@ def test_what_it_reads_and_refuses(launch, tmp_path):
         assert shown in succeeded(logs[name]), name
     assert learned(logs["earlier turns"]) == ["Because.<|end|>", "No idea<|end|>"]
     assert learned(logs["silence"]) == ["Because.<|end|>", "<|end|>"]
-    assert learned(logs["no chosen"]) == learned(logs["equal"]) == []
+    assert learned(logs["no chosen"]) == learned(logs["equal"]) == learned(logs["no reply"]) == []
+    assert learned(logs["JSON"]) == ['{"from": "Rome"}<|end|>', '{"role": "cook"}<|end|>']
+    assert f"chosen:\n<|turn|>system\nBe brief.<|end|>{prompt}⟦" in logs["system"]
+    assert "ends with the assistant's turn" in refusal(logs["answered"])
+    assert "gets no chat template" in logs["whole words"]
     assert learned(logs["whole words"]) == [" blue<|end|>", " black<|end|>"]
     assert (logs["rewritten"].count("chosen:"), logs["rewritten"].count("rejected:")) == (2, 1)
-    for name in ("two prompts", "no reply", "another column"):
+    for name in ("two prompts", "another column"):
         assert "row 1" in refusal(logs[name]) and "should share a prompt" in logs[name]
     assert "needs one of these: chosen and rejected" in refusal(logs["no pair"])
 

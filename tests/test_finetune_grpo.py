@@ -161,6 +161,20 @@ def test_a_resume_has_the_same_reward_unless_that_failed(launch, tmp_path):
     assert "the checksum of the data" in refusal(logs["answers"])
 
 
+def test_the_rewards_own_modules_come_first_and_count_as_the_reward(launch, tmp_path):
+    job = [*job_for(GRPO, tmp_path), "--global_batch_size", 2]
+    reward = "from prompts import PRIZE\ndef score(reply, row):\n    return PRIZE\n"
+    (tmp_path / "reward.py").write_text(reward)
+    (tmp_path / "prompts.py").write_text("PRIZE = 4")
+    log = run_many(launch, 1, {"out": [*job, "--steps", 1]}, script=GRPO)["out"]
+    assert (
+        "every group is tied" in succeeded(log) and metrics(tmp_path / "out")[1]["train_score"] == 4
+    )
+    (tmp_path / "prompts.py").write_text("PRIZE = -200")
+    log = run_many(launch, 1, {"out": [*job, "--steps", 2]}, script=GRPO)["out"]
+    assert "the checksum of --score" in refusal(log)
+
+
 def test_what_it_reads_and_refuses(launch, tmp_path):
     question = turn("user", "Why?")
     reply = turn("assistant", "So.")
@@ -181,6 +195,8 @@ def test_what_it_reads_and_refuses(launch, tmp_path):
     runs = {name: [*words, "--score", "reward.py", "--show", 1] for name, words in data.items()}
     runs["no reference"] = [*data["list"], "--show", 1]
     runs["named reference"] = [*runs["no reference"], "--columns", "completion=answer"]
+    with_system = write_rows(tmp_path / "system.jsonl", [same["list"] | {"system": "Be brief."}])
+    runs["system"] = ["--data", with_system, *runs["named reference"][2:]]
     runs["no room"] = [*data["conversation"], "--seq_len", 260]
     runs["alone"] = ["--group_size", 1]
     runs["cold"] = ["--temperature", 0]
@@ -188,8 +204,9 @@ def test_what_it_reads_and_refuses(launch, tmp_path):
 
     for name in (*same, "named reference"):
         assert logs[name].endswith("\n<|turn|>user\nWhy?<|end|><|turn|>assistant\n\nstatus 0\n")
+    assert "system\nBe brief." in logs["system"]
     assert logs["plain"].endswith("\nWhy?\nstatus 0\n")
     assert "ends with the assistant's turn" in refusal(logs["prefilled"])
-    assert "--columns completion=answer" in refusal(logs["no reference"])
+    assert "completion=answer" in refusal(logs["no reference"])
     assert "room for --reply_tokens 256 in --seq_len 260" in refusal(logs["no room"])
     assert "needs a number from 2" in refusal(logs["alone"]) and refusal(logs["cold"])

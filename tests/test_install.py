@@ -72,6 +72,19 @@ def test_the_wheel_adds_one_top_level_name(wheel):
     assert {name for name in names if not name.endswith(".dist-info")} == {"distributed_examples"}
 
 
+def test_the_install_is_light_and_a_command_names_its_extra(wheel, launch, tmp_path):
+    archive = zipfile.ZipFile(wheel)
+    [metadata] = [name for name in archive.namelist() if name.endswith("METADATA")]
+    always = re.findall(r"^Requires-Dist: (\w+)[^;\n]*$", archive.read(metadata).decode(), re.M)
+    assert set(always) == {"torch", "torchvision", "numpy", "pillow", "tqdm"}
+
+    command = install(tmp_path / "environment", wheel)
+    next(tmp_path.glob("environment/lib/*/site-packages/borrowed.pth")).unlink()
+    for folder, extra in (("llm_finetune", "finetune"), ("llm_tutorial_series", "llm")):
+        assert f"Provides-Extra: {extra}\n".encode() in archive.read(metadata)
+        launch.command(command, "run", folder).refuses(f"pip install '.[{extra}]'")
+
+
 @pytest.mark.parametrize("kind", ["wheel", "git", "editable"])
 @pytest.mark.ci_cases("wheel", "editable")
 def test_list_copy_and_run(kind, clone, wheel, small, launch, tmp_path):

@@ -5,6 +5,7 @@ import re
 import shutil
 
 import pytest
+import torch
 
 from harness import jobs
 from harness.jobs import (
@@ -107,7 +108,8 @@ def expected_devices(layout, ranks):
 def test_no_script_is_left_out():
     scripts = {path for folder in jobs.WITH_SUPPORT for path in (jobs.ROOT / folder).glob("*.py")}
     predictors = {script.with_name(words[0]) for script, words in PREDICTORS.items()}
-    tested = {*SCRIPTS, *predictors, LESSON_1, LESSON_2, jobs.ONE_FILE, LAUNCHER, SPARSE}
+    tested = {*SCRIPTS, *predictors, LESSON_1, LESSON_2, LAUNCHER, SPARSE}
+    tested |= {jobs.MINIMAL, jobs.ONE_FILE}
     tested |= {
         jobs.ROOT / "llm_finetune" / name
         for name in ("finetune.py", "dpo.py", "grpo.py", "chat.py")
@@ -229,6 +231,16 @@ def test_one_llama_process_matches_the_cpu(llama_job, launch, tmp_path):
         )
     assert_same_model(tmp_path / "sim", tmp_path / "cpu", 1e-4)
     assert texts[0] == texts[1]
+
+
+def test_minimal_matches_the_cpu(launch, tmp_path):
+    words = ["--batch_size", 16, "--out"]
+    launch.torchrun(3, jobs.MINIMAL, 2, *words, "cpu").succeeds()
+    launch.torchrun(3, jobs.MINIMAL, 1, *words, "sim").succeeds()
+    finished = on_two_nodes(launch, [1, 2], jobs.MINIMAL, 2, *words, "sim")
+    assert_set_up_in_order(finished, {0: 0, 1: 0, 2: 1})
+    both = [torch.load(tmp_path / out / "snapshot.pt", "cpu") for out in ("sim", "cpu")]
+    torch.testing.assert_close(*(one["MODEL_STATE"] for one in both), atol=1e-5, rtol=0)
 
 
 def test_one_file_matches_the_cpu(launch, tmp_path):

@@ -26,22 +26,22 @@ def last_epoch(out: Path) -> dict[str, Any]:
     return json.loads((out / "metrics.jsonl").read_text().splitlines()[-1])
 
 
-def verdict(score: float, least: float, out: Path) -> tuple[bool, str]:
-    return score >= least and (
-        out / "checkpoint.pt"
-    ).exists(), f"accuracy {score:.1%} (needs {least:.0%})"
+def verdict(score: float, least: float, weights: Path) -> tuple[bool, str]:
+    return score >= least and weights.exists(), f"accuracy {score:.1%} (needs {least:.0%})"
 
 
 def accuracy(least: float) -> Check:
     def check(out: Path, _printed: str) -> tuple[bool, str]:
-        return verdict(last_epoch(out)["test_accuracy"], least, out)
+        return verdict(last_epoch(out)["test_accuracy"], least, out / "checkpoint.pt")
 
     return check
 
 
-def prints_accuracy(least: float) -> Check:
+def prints_accuracy(least: float, weights: str = "checkpoint.pt") -> Check:
     def check(out: Path, printed: str) -> tuple[bool, str]:
-        return verdict(float(re.findall(r"accuracy ([\d.]+)%", printed)[-1]) / 100, least, out)
+        return verdict(
+            float(re.findall(r"accuracy ([\d.]+)%", printed)[-1]) / 100, least, out / weights
+        )
 
     return check
 
@@ -156,6 +156,7 @@ LLM = "llm_tutorial_series"
 BRIEFLY = ("--steps", "40")
 EXAMPLES = [
     Example("launcher_example", "example.py", cluster_is_healthy),
+    Example(SERIES, "minimal.py", prints_accuracy(0.9, "snapshot.pt")),
     Example(SERIES, "single_gpu.py", accuracy(0.8)),
     Example(SERIES, "multigpu.py", accuracy(0.8)),
     Example(SERIES, "multigpu_torchrun.py", accuracy(0.8)),

@@ -21,6 +21,7 @@ SERIES = ROOT / "ddp_tutorial_series"
 LESSONS = [SERIES / f"{n}.py" for n in ("single_gpu", "multigpu", "multigpu_torchrun", "multinode")]
 LESSON_1, LESSON_2, LESSON_3, LESSON_4 = LESSONS
 LESSON_5 = SERIES / "multinode_tuned.py"
+MINIMAL = SERIES / "minimal.py"
 ONE_FILE = SERIES / "one_file.py"
 RECIPES = [SERIES / f"recipes/{name}.py" for name in ("stream", "contrastive", "gan", "plateau")]
 STREAM, CONTRASTIVE, GAN, PLATEAU = RECIPES

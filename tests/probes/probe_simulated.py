@@ -82,6 +82,9 @@ class SimTensor(torch.Tensor):
         return self.detach().clone().requires_grad_(self.requires_grad)
 
     def __reduce_ex__(self, protocol):
+        # It saves a device's tensors, and loads them to the CPU. The others promise CPU tensors.
+        if sys.argv[0].endswith("minimal.py"):
+            return self.cpu().__reduce_ex__(protocol)
         raise RuntimeError("sim: a device tensor was pickled")
 
     @classmethod

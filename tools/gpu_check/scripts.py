@@ -46,7 +46,7 @@ def run_example(example: Example, machine: Machine) -> str:
     ]
     words += ["--device", "auto" if name == "chat" else machine.kind]
     words += ["--out", out] if example.distributed and example.folder != "launcher_example" else []
-    words += batch_size(machine) if name in TIMED else []
+    words += batch_size(machine) if name in ("minimal", *TIMED) else []
     # That beats unigrams already.
     words += ["--epochs", 1] if script == ROOT / "rnn_rpc/main.py" else []
     if example.folder == LLM and example.distributed:

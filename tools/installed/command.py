@@ -1,8 +1,11 @@
 """List, copy or run PyTorch examples of distributed training, or check your own script."""
 
 import argparse
+import importlib.metadata
 import importlib.util
 import os
+import re
+import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -12,6 +15,7 @@ FOLDERS = dict(
     line.split(maxsplit=1)
     for line in Path(__file__).with_name("folders.txt").read_text().splitlines()
 )
+EXTRAS = {"llm_tutorial_series": "llm", "llm_finetune": "finetune"}  # In pyproject.toml.
 LEFTOVERS = shutil.ignore_patterns("__pycache__", "runs", ".*", "slurm-*.out")
 
 
@@ -66,9 +70,22 @@ def copy(folder: Path, destination: Path, task: str | None = None) -> None:
     print(f"Copied to {destination}. Start with its README.md.")
 
 
+def require_extra(folder: Path) -> None:
+    if folder.name not in EXTRAS:
+        return
+    requirements = folder / "requirements.txt"
+    for name in re.findall(r"^[\w-]+", requirements.read_text(), re.MULTILINE):
+        if not any(importlib.metadata.distributions(name=name)):
+            fail(
+                f"{folder.name} needs {name}. Run `pip install '.[{EXTRAS[folder.name]}]'` in the "
+                f"project's clone, or `pip install -r {shlex.quote(str(requirements))}`."
+            )
+
+
 def run(folder: Path, arguments: list[str]) -> NoReturn:
     if not shutil.which("bash"):
         fail("running an example needs bash. Install it, or copy the folder and use torchrun.")
+    require_extra(folder)
     command = ["bash", str(folder / "run_example.sh"), *arguments]
     os.execvpe("bash", command, os.environ | {"PYTHON": sys.executable})
 
