@@ -3,7 +3,7 @@ script.
 
     torchrun --standalone --nproc-per-node 2 --max-restarts 3 one_file.py 5 --out runs/one_file
 
-Your own job goes into make_data, make_model and make_scheduler. README.md goes through the numbered
+Your own job goes into make_data, make_model and make_scheduler. your-job.md lists the numbered
 comments.
 """
 

@@ -39,7 +39,7 @@ def as_a_new_user(folder, tmp_path):
 def test_the_readmes_fine_tuning_command_and_its_result(variant, launch, tmp_path):
     copy, env = as_a_new_user(LLM.name, tmp_path)
     env |= {"HF_HOME": tmp_path / "empty cache"}
-    readme = (LLM / "README.md").read_text().replace("\\\n", "")
+    readme = (LLM / "your-job.md").read_text().replace("\\\n", "")
     train, generate = (
         line for line in readme.splitlines() if re.match(r"(bash|python) .* runs/smol\b", line)
     )

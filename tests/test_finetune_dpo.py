@@ -125,12 +125,12 @@ def test_three_ranks_equal_one_and_a_longer_run_has_the_same_reference(launch, t
 SIGNALS_ONCE = """
 import os, signal, torch
 calls = []
-def gather(found, own, real=torch.distributed.all_gather_object):
+def gather(found, own, real=torch.distributed.all_gather_object, **options):
     if isinstance(own, dict) and own and "train" in next(iter(own)):
         calls.append(1)
         if len(calls) == 2:
             os.kill(os.getpid(), signal.SIGTERM)
-    return real(found, own)
+    return real(found, own, **options)
 torch.distributed.all_gather_object = gather
 """
 

@@ -1,6 +1,6 @@
 """The manual is true.
 
-A README's `bash` blocks are run, and its `sh` blocks need a cluster or a download.
+A page's `bash` blocks are run, and its `sh` blocks need a cluster or a download.
 """
 
 import itertools
@@ -14,14 +14,13 @@ import torch.distributed.run
 
 from harness.jobs import FOLDERS, RECIPES, ROOT, SERIES
 
-READMES = [ROOT / "README.md", *(ROOT / folder / "README.md" for folder in FOLDERS)]
-READMES += [SERIES / "recipes/README.md"]
-PAGES = [
-    *ROOT.glob("*.md"),
-    *ROOT.glob("docs/*.md"),
-    *READMES[1:],
-    *ROOT.glob("*/sample_data/README.md"),
+IN_FOLDERS = [page for folder in FOLDERS for page in sorted((ROOT / folder).glob("*.md"))]
+IN_FOLDERS = [page for page in IN_FOLDERS if page.name != "DIFFS.md"] + [
+    SERIES / "recipes/README.md"
 ]
+MANUAL = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *IN_FOLDERS]
+PAGES = [*MANUAL, *ROOT.glob("*/sample_data/README.md")]
+WITH_COMMANDS = [page for page in MANUAL if "```bash" in page.read_text()]
 SCRIPTS = [
     p for f in FOLDERS for p in sorted((ROOT / f).glob("*.py")) if '"__main__"' in p.read_text()
 ] + RECIPES
@@ -54,7 +53,7 @@ def shortened(words, folder):
     return [*words[:first], "1", *words[first + 1 :]] if given else [*words, "1"]
 
 
-@pytest.mark.parametrize("readme", READMES, ids=name)
+@pytest.mark.parametrize("readme", WITH_COMMANDS, ids=name)
 @pytest.mark.parametrize(
     "length", ["shortened", pytest.param("as written", marks=pytest.mark.exhaustive)]
 )
@@ -85,6 +84,11 @@ def test_the_commands_run(readme, length, launch, tmp_path):
     assert any(job.stdout for job in launch.jobs)
 
 
+def test_the_manual_stays_short():
+    assert sum(len(page.read_text().split()) for page in MANUAL) <= 26_000
+    assert len((SERIES / "README.md").read_text().split()) <= 2_000
+
+
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
@@ -98,7 +102,7 @@ def test_links_and_file_names_lead_somewhere(page):
     ):
         path = (page.parent / target).resolve() if target else page
         assert path.exists() and (not anchor or anchor in anchors(path)), f"{target}#{anchor}"
-        if page in READMES[1:]:
+        if page in IN_FOLDERS:
             assert path.is_relative_to(ROOT / page.relative_to(ROOT).parts[0]), (
                 f"{target} would be lost when the folder is copied"
             )
@@ -117,9 +121,10 @@ def test_flags_are_documented_and_get_past_torchrun(script, launch):
         if line[:4] == "  --"
     ]
     assert spellings and "(default: " in options
+    manual = "".join(page.read_text() for page in IN_FOLDERS if page.parent == script.parent)
     for flags in spellings:
         assert flags[0].replace("_", "-") in flags
-        assert re.search(rf"`{flags[0]}\b", (script.parent / "README.md").read_text()), flags[0]
+        assert re.search(rf"`{flags[0]}\b", manual), flags[0]
     for flag in itertools.chain(*spellings):
         parsed = torch.distributed.run.get_args_parser().parse_args([script.name, flag, "1"])
         assert parsed.training_script_args == [flag, "1"]

@@ -86,7 +86,7 @@ def own_task(directory, *changes):
 
 
 def readme_block(first_line):
-    blocks = re.findall(r"```python\n(.*?)```", (SERIES / "README.md").read_text(), re.DOTALL)
+    blocks = re.findall(r"```python\n(.*?)```", (SERIES / "your-job.md").read_text(), re.DOTALL)
     return next(block for block in blocks if block.startswith(first_line))
 
 
