@@ -17,6 +17,8 @@ from support.saving import NOT_FACTS, load_run, load_weights
 @one_line_errors
 @torch.no_grad()
 def main(args: Namespace) -> None:
+    if not hasattr(task, "predict"):
+        raise UsageError("task.py has no predict(model, args, facts, inputs). See your-job.md.")
     run, weights = load_run(args.run_dir, needs="settings")
     facts = {name: value for name, value in run.items() if name not in NOT_FACTS}
     # The task sees the settings that it was trained with, and then this command's own.

@@ -251,3 +251,14 @@ def test_what_may_be_meant_is_neither_ok_nor_a_fault(case, launch, tmp_path):
     job, report = check(launch, write_script(tmp_path / "project", name, edits), *SHARE)
     assert report[uncertain]["status"] == "not checked" and reason in report[uncertain]["detail"]
     assert job.status == 0
+
+
+def test_the_summary_counts_a_check_with_a_warning_once():
+    from script_checker.checker.report import Finding, Verdict, summary
+
+    warning = Finding("warning", "the scheduler is not saved")
+    verdicts = {
+        "resume": Verdict(warning, [warning]),
+        "saving": Verdict(Finding("ok", "whole"), []),
+    }
+    assert summary(verdicts) == "0 faults, 1 warning, 1 ok, 0 not checked."

@@ -346,3 +346,8 @@ def test_the_readmes_lines_keep_an_average_of_the_weights(launch, tmp_path):
     before = contents(tmp_path / "out")["snapshot.pt"]
     launch.torchrun(2, script, 4, "--out", "out").refuses("EMA_STATE could not be loaded again")
     assert contents(tmp_path / "out")["snapshot.pt"] == before
+
+
+def test_a_task_without_predict_gets_one_line(launch, tmp_path):
+    folder = with_task(tmp_path, (SERIES / "task.py").read_text() + "\ndel predict\n")
+    launch.python(folder / "predict.py", "out", "an input").refuses("task.py has no predict")

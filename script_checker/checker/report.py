@@ -136,7 +136,7 @@ def as_text(verdicts: dict[str, Verdict]) -> str:
 
 def summary(verdicts: dict[str, Verdict]) -> str:
     levels = Counter(finding.level for verdict in verdicts.values() for finding in verdict.findings)
-    statuses = Counter(verdict.status for verdict in verdicts.values())
+    statuses = Counter(verdict.headline.level for verdict in verdicts.values())
     found = [f"{levels[n]} {n}{'' if levels[n] == 1 else 's'}" for n in ("fault", "warning")]
     return f"{', '.join(found)}, {statuses['ok']} ok, {statuses['not checked']} not checked."
 

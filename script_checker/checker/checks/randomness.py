@@ -12,9 +12,10 @@ from .findings import Findings, cannot_compare_ranks, fault, not_checked, ok
 # Seeding every generator by rank would also give each rank its own shuffle, under some libraries.
 FIXES = {
     "GPU": "Call torch.cuda.manual_seed(seed + rank), which leaves the order of the data alone. Do "
-    "that after all other seeding, which Trainer() does too",
+    "that after all other seeding, which Trainer() does too. A resume needs a seed for each step",
     "torch": "Give the shuffle a seed of its own, as DistributedSampler or Trainer's data_seed do. "
-    "Then call torch.manual_seed(seed + rank) after all other seeding, which Trainer() does too",
+    "Then call torch.manual_seed(seed + rank) after all other seeding, which Trainer() does too. "
+    "A resume needs a seed for each step",
 }
 
 
