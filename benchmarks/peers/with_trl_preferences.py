@@ -31,7 +31,7 @@ def as_chat(row: dict[str, str]) -> dict[str, Any]:
     return chat
 
 
-def rewards(completions: list[Any], **columns: Any) -> list[float]:
+def rewards(completions: list[Any], **columns: Any) -> list[float | None]:
     return [score(turns[-1]["content"], None) for turns in completions]
 
 
