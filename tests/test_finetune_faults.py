@@ -190,9 +190,12 @@ def test_the_checker_finds_nothing(script, job, launch, tmp_path):
     words = [*job[:2], *job[4:], *job_for(script, tmp_path)]
     words += ["--steps", 14, "--precision", "fp32", "--out", "{out}"]
     checked, report = check(launch, script, *words, **IMPORTED)
-    assert checked.status == 0 and with_status(report, "not checked") == {
-        "samples"
-    }  # It packs them.
+    unproven = {"samples"}  # It packs them.
+    if script != FINETUNE:
+        unproven.add("randomness")  # There is no dropout.
+    if script == DPO:
+        unproven.add("evaluation")
+    assert checked.status == 0 and with_status(report, "not checked") == unproven
 
 
 @pytest.mark.exhaustive
