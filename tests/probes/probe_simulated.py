@@ -122,6 +122,13 @@ def require_the_groups_device(args, devices):
         )
 
 
+class CpuGenerator(torch.Generator):
+    """A device that is written in Python cannot have one. Its numbers are drawn on the CPU."""
+
+    def __new__(cls, device="cpu"):
+        return super().__new__(cls, "cpu")
+
+
 def compute(operation, *args, **kwargs):
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     devices = {tensor.device for tensor in tensors if tensor.dim() or isinstance(tensor, SimTensor)}
@@ -247,6 +254,10 @@ def register_device(devices, first):
 
 def patch_accelerator(devices):
     def set_device_index(index):
+        if sys.argv[0].endswith(
+            "grpo.py"
+        ):  # The one script with generators of its own on a device.
+            torch.Generator = CpuGenerator
         if not 0 <= index < devices:
             raise RuntimeError(f"sim: invalid device ordinal {index}")
         current.index = index
