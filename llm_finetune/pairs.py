@@ -71,8 +71,10 @@ def with_prompt(side: Any, context: dict[str, Any], seen: Seen) -> Conversation:
             raise UsageError("its prompt ends with the assistant's turn. End it with the user's")
     elif first in prompt:
         del prompt[prompt.index(first) :]
+    elif first["role"] == "system":
+        prompt.clear()
     else:
-        prompt[:] = [turn for turn in prompt if turn["role"] == "system" != first["role"]]
+        prompt[:] = [turn for turn in prompt if turn["role"] == "system"]
     conversation.replies = []
     for turn in turns:
         add_turn(conversation, turn, True, seen)
