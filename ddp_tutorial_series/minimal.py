@@ -10,7 +10,6 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset
@@ -58,14 +57,17 @@ def main(args: argparse.Namespace) -> None:
     if rank == 0:
         print(f"device {device} | world size {dist.get_world_size()}")
 
-    torch.manual_seed(0)  # All ranks make the same data: points around 10 centres.
-    classes = torch.randint(10, (2901,))
+    torch.manual_seed(0)  # Every rank and every resume must make the same data, and split it alike.
+    classes = torch.randint(10, (2901,))  # Points around 10 centres.
     data = TensorDataset(torch.randn(10, 20)[classes] + torch.randn(2901, 20), classes)
     train, test = torch.utils.data.random_split(data, [2400, 501])
     sampler: DistributedSampler = DistributedSampler(train, drop_last=True)
     loader = DataLoader(train, args.batch_size, sampler=sampler, drop_last=True)
     if len(loader) == 0:
         raise SystemExit("error: the data does not fill one batch. Lower --batch_size.")
+    samples = (train[i * len(train) // 256] for i in range(256))
+    means = [torch.as_tensor(part).double().mean() for sample in samples for part in sample]
+    fingerprint = torch.tensor([len(train), *means])  # A resume recognises the data by this.
     module = nn.Sequential(nn.Linear(20, 64), nn.ReLU(), nn.Linear(64, 10)).to(device)
     model = DDP(module)  # This copies rank 0's weights to the other ranks.
     optimizer = torch.optim.SGD(model.parameters(), lr=args.lr, momentum=0.9)
@@ -74,10 +76,10 @@ def main(args: argparse.Namespace) -> None:
     found = [torch.load(path, "cpu", weights_only=True) if rank == 0 and path.exists() else {}]
     dist.broadcast_object_list(found, src=0)  # Other nodes may not see rank 0's disk.
     if snapshot := found.pop():
+        if snapshot["LR"] != args.lr or not snapshot["DATA"].allclose(fingerprint, atol=1e-5):
+            raise SystemExit(f"error: {path} has another --lr or other data. Give a new --out.")
         module.load_state_dict(snapshot["MODEL_STATE"])
         optimizer.load_state_dict(snapshot["OPTIMIZER_STATE"])
-        if optimizer.param_groups[0]["lr"] != args.lr:
-            raise SystemExit(f"error: {path} has another --lr. Use that, or another --out.")
         if rank == 0:
             print(f"Resuming from {path}, after epoch {snapshot['EPOCHS_RUN']}.")
 
@@ -86,7 +88,7 @@ def main(args: argparse.Namespace) -> None:
         torch.manual_seed(hash((epoch, rank)) % 2**63)  # For dropout, with no state to save.
         model.train()
         for inputs, labels in loader:
-            loss = F.cross_entropy(model(inputs.to(device)), labels.to(device))
+            loss = nn.functional.cross_entropy(model(inputs.to(device)), labels.to(device))
             optimizer.zero_grad()
             loss.backward()  # DDP averages the gradients over the ranks in here.
             optimizer.step()
@@ -94,7 +96,7 @@ def main(args: argparse.Namespace) -> None:
             raise SystemExit("error: the weights are not finite, and were not saved. Lower --lr.")
         if rank == 0:  # All that training changes. A scheduler would belong here too.
             state = {"MODEL_STATE": module.state_dict(), "OPTIMIZER_STATE": optimizer.state_dict()}
-            save_atomically(state | {"EPOCHS_RUN": epoch}, path)
+            save_atomically(state | {"EPOCHS_RUN": epoch, "LR": args.lr, "DATA": fingerprint}, path)
         # Shards differ in length, so use the bare module: DDP would wait for finished ranks.
         accuracy = evaluate(module, test, device, args.batch_size)
         if rank == 0:

@@ -29,6 +29,14 @@ def assert_same_weights(first, second, within):
     torch.testing.assert_close(*both, atol=within, rtol=0)
 
 
+def edited(tmp_path, old, new):
+    source = MINIMAL.read_text()
+    assert old in source
+    script = tmp_path / "edited.py"
+    script.write_text(source.replace(old, new))
+    return script
+
+
 def test_it_is_one_page_that_imports_only_torch():
     source = MINIMAL.read_text()
     nodes = list(ast.walk(ast.parse(source)))
@@ -50,8 +58,7 @@ def test_alone_three_ranks_equal_one(launch, tmp_path):
 
 
 def test_a_kill_during_a_save_loses_nothing_that_was_saved(launch, tmp_path):
-    script = tmp_path / "with_dropout.py"
-    script.write_text(MINIMAL.read_text().replace("nn.ReLU(),", "nn.ReLU(), nn.Dropout(),"))
+    script = edited(tmp_path, "nn.ReLU(),", "nn.ReLU(), nn.Dropout(),")
     launch.torchrun(2, script, "--out", "unbroken").succeeds()
     launch.torchrun(2, script, "--out", "out", patch={"code": KILLED_IN_THE_THIRD_SAVE}).fails()
     assert (
@@ -59,6 +66,32 @@ def test_a_kill_during_a_save_loses_nothing_that_was_saved(launch, tmp_path):
     )
     assert "after epoch 2" in launch.torchrun(2, script, "--out", "out").succeeds().stdout
     assert_same_weights(tmp_path / "out", tmp_path / "unbroken", 0)
+
+
+def test_it_does_not_resume_on_other_data(launch, tmp_path):
+    launch.torchrun(1, MINIMAL, 1, "--out", "out").succeeds()
+    before = (tmp_path / "out/snapshot.pt").read_bytes()
+    for old, new in [
+        ("20), classes)", "20) * 2, classes)"),
+        ("20), classes)", "20), 9 - classes)"),
+        ("[2400, 501]", "[2401, 500]"),
+    ]:
+        launch.torchrun(1, edited(tmp_path, old, new), "--out", "out").refuses("other data")
+    assert (tmp_path / "out/snapshot.pt").read_bytes() == before
+
+
+def test_it_resumes_at_another_size_on_a_dataset_with_random_transforms(launch, tmp_path):
+    noisy = """[2400, 501])
+    class Noisy:
+        def __len__(self):
+            return 2400
+        def __getitem__(self, index, clean=train):
+            inputs, label = clean[index]
+            return (inputs + torch.randn(20)).numpy(), label.item()
+    train = Noisy()"""
+    script = edited(tmp_path, "[2400, 501])", noisy)
+    launch.torchrun(1, script, 1).succeeds()
+    assert "after epoch 1" in launch.torchrun(2, script, 2).succeeds().stdout
 
 
 def test_mistakes(launch, tmp_path):
