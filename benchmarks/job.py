@@ -77,7 +77,8 @@ class Job(contextlib.AbstractContextManager):
             stderr=subprocess.STDOUT,
             text=True,
         )
-        threading.Thread(target=self.listen, daemon=True).start()
+        self.listener = threading.Thread(target=self.listen, daemon=True)
+        self.listener.start()
 
     def __exit__(self, *_: object) -> None:
         self.tell_workers("kill")
@@ -113,7 +114,8 @@ class Job(contextlib.AbstractContextManager):
 
     def warm_up(self) -> None:
         """Run to the end of the first epoch, and pause."""
-        while not self.workers and self.launcher.poll() is None:
+        # Not launcher.poll(), which would reap a short job before finish() can.
+        while not self.workers and self.listener.is_alive():
             # Found beforehand, so that the pause is prompt.
             children = psutil.Process(self.launcher.pid).children()
             self.workers = children if len(children) == self.run.processes else []

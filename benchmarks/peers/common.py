@@ -4,11 +4,11 @@ import json
 import os
 import time
 from argparse import Namespace
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from per_sample import usual_dataset
 from torch import nn
 from torch.utils.data import Dataset
 
@@ -50,13 +50,6 @@ def join_group(device: torch.device) -> None:
 
 def usual_model(args: Namespace) -> nn.Module:
     return MODELS[args.model](SHAPE, CLASSES, args.dropout)
-
-
-def usual_dataset(root: str | Path, train: bool = True) -> Dataset:
-    from torchvision import datasets, transforms
-
-    transform = transforms.Compose([transforms.ToTensor(), transforms.Normalize([0.5], [0.5])])
-    return datasets.FashionMNIST(root, train, transform)
 
 
 class Light(Dataset):

@@ -6,7 +6,7 @@ from typing import Any
 
 import rpc_parameter_server as example
 import torch
-from common import usual_dataset
+from per_sample import usual_dataset
 from torch.utils.data import DataLoader
 
 dataset = functools.cache(usual_dataset)

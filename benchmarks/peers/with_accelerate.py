@@ -5,7 +5,8 @@ import os
 import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
-from common import Epoch, start, usual_dataset, usual_model
+from common import Epoch, start, usual_model
+from per_sample import usual_dataset
 from torch.utils.data import DataLoader
 
 

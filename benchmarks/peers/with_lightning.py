@@ -12,8 +12,9 @@ import lightning
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from common import Epoch, start, usual_dataset, usual_model
+from common import Epoch, start, usual_model
 from lightning.pytorch.strategies import DDPStrategy
+from per_sample import usual_dataset
 from torch.utils.data import DataLoader
 
 import task
