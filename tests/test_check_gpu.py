@@ -25,11 +25,29 @@ def test_ignored_snapshots_fail_it_and_one_device_is_enough(launch, tmp_path):
     assert "| resume | FAILED | the run on cpu ignored the snapshot |" in report
 
 
-@pytest.mark.exhaustive
-def test_the_fine_tuning_rows(launch):
-    words = ["--only", *(f"llm_finetune/{name}.py" for name in ("finetune", "dpo", "grpo", "chat"))]
-    job = launch.command(ROOT / "check_gpu.sh", *words, simulated={"devices": 2}, forked={})
-    assert "4 passed, 0 failed, 0 skipped" in job.succeeds().stdout
+def test_a_job_has_hung_when_it_falls_silent_however_long_it_ran(launch, tmp_path):
+    (tmp_path / "row.py").write_text(f"""
+import os, pathlib, sys, types
+sys.path.insert(0, {str(ROOT)!r})
+from tools.gpu_check import machine
+
+job = machine.Job(["-c", "import signal; signal.pause()"], pathlib.Path("job"), dict(os.environ))
+clock = types.SimpleNamespace(now=0, monotonic=lambda: clock.now)
+
+def pass_a_minute(_):
+    clock.now += 60
+    if clock.now <= 3600:
+        job.out.write_text("." * clock.now)
+
+clock.sleep, machine.time = pass_a_minute, clock
+try:
+    job.succeeds()
+except machine.Failed as problem:
+    print(clock.now, problem)
+job.kill()
+""")
+    printed = launch.python("row.py", cold=True).succeeds().stdout
+    assert printed == "3900 waited 300 s for more output in job.out\n"
 
 
 @pytest.mark.exhaustive

@@ -97,13 +97,23 @@ class Job:
         )
         require(text in self.printed, self.cause())
 
-    def ends(self, seconds: float = MOST_SECONDS) -> int:
+    def prints_more_or_ends(self) -> None:
+        size = self.out.stat().st_size
+        wait(
+            lambda: self.out.stat().st_size > size or self.process.poll() is not None,
+            f"more output in {self.out.name}",
+        )
+
+    def ends(self, seconds: float) -> int:
         wait(lambda: self.process.poll() is not None, f"the end of {self.out.stem}", seconds)
         wait(lambda: not self.workers(), f"the workers of {self.out.stem} to go", 30)
         return self.process.returncode
 
     def succeeds(self) -> str:
-        require(self.ends() == 0, self.cause())
+        """Only silence counts as a hang, because a slow device may need any time to finish."""
+        while self.process.poll() is None:
+            self.prints_more_or_ends()
+        require(self.ends(0) == 0, self.cause())
         return self.printed
 
     def cause(self) -> str:
