@@ -367,8 +367,8 @@ SET_DEVICE = re.search(r"    if device.type != .*\n.*set_device_index.*\n", LESS
 MISTAKES = {
     "dropped .to(device)": (
         LESSON_3,
-        [("    module = module.to(device)\n", "")],
-        "module parameters",
+        [("data.facts).to(device)", "data.facts)")],
+        "expected all tensors on one device",
     ),
     "a total left on the CPU": (
         LESSON_3,

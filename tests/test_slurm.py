@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from harness.jobs import FSDP, LESSON_4, LLM, SERIES, until
-from harness.llamas import assert_same_model, edited_series
+from harness.llamas import after, assert_same_model, edited_series
 from harness.results import assert_same_run, metrics
 from harness.slurm import one_node_cluster
 from harness.tokens import stored
@@ -42,11 +42,7 @@ def test_a_warned_job_saves_is_requeued_and_finishes(small, launch, tmp_path):
 
 @pytest.mark.exhaustive
 def test_a_llama_job_with_a_slow_save_is_requeued(llama_job, launch, tmp_path):
-    slow_save = (
-        FSDP.name,
-        "            snapshots.save(progress)\n",
-        "            __import__('time').sleep(35)\n            snapshots.save(progress)\n",
-    )
+    slow_save = after("if vote.should_stop():", "    __import__('time').sleep(35)", FSDP.name)
     folder = edited_series(tmp_path / "copy", slow_save)
     words = [*llama_job(), "--steps", 300, "--eval_every", 100, "--save_every_steps", 1000]
     with one_node_cluster(launch) as cluster:
