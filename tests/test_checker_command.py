@@ -262,3 +262,26 @@ def test_the_summary_counts_a_check_with_a_warning_once():
         "saving": Verdict(Finding("ok", "whole"), []),
     }
     assert summary(verdicts) == "0 faults, 1 warning, 1 ok, 0 not checked."
+
+
+TRIES_A_MODEL_OUT = """
+import sys, threading, time, weakref
+import torch
+
+def try_out():
+    model = torch.nn.Linear(1, 1)
+    looked = threading.Event()
+    time.sleep = lambda _: (looked.set(), threading.Event().wait())  # The watcher's next sleep.
+    looked.wait()
+    return weakref.ref(model)
+
+sys.exit("The model was freed." if try_out()() is None else "The model lives on.")
+"""
+
+
+def test_watching_keeps_none_of_the_scripts_objects_alive(launch, tmp_path):
+    """A model that lingered on one rank alone would set the ranks' collectives apart."""
+    script = tmp_path / "train.py"
+    script.write_text(TRIES_A_MODEL_OUT)
+    job, _ = check(launch, script)
+    assert "The model was freed." in job.output

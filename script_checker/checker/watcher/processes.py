@@ -32,6 +32,7 @@ def pulse() -> None:
         is_busy = time.process_time() - computed > 0.05 * PULSE_SECONDS
         frame = sys._current_frames().get(main_thread)
         journal.record(Pulse(is_busy, call_in(frame), where=journal.user_line(frame)))
+        del frame  # It would keep the script's objects alive, such as a model that was tried out.
 
 
 def call_in(frame: FrameType | None) -> str | None:
