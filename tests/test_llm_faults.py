@@ -101,13 +101,14 @@ def test_training_goes_on_during_a_save(words, launch, tmp_path):
 @pytest.mark.quick
 @pytest.mark.parametrize("name", ["SIGUSR1", "SIGHUP"])
 def test_a_signal_in_an_evaluation(name, unbroken, words, launch, tmp_path):
-    code = "import os, torch\ndef cat(*a, real=torch.cat, **k):\n"
-    code += (
-        "    if not torch.is_grad_enabled() and a[0][0].shape == (1,) and os.environ['RANK'] == "
-        "'1':\n"
-    )
-    code += f"        os.kill(os.getpid(), {getattr(signal, name):d})\n"
-    code += "    return real(*a, **k)\ntorch.cat = cat"
+    code = f"""
+import os, sys, torch
+def cat(*a, real=torch.cat, **k):
+    if sys._getframe(1).f_code.co_name == "evaluate" and os.environ["RANK"] == "1":
+        os.kill(os.getpid(), {getattr(signal, name):d})
+    return real(*a, **k)
+torch.cat = cat
+"""
     job = launch.torchrun(2, FSDP, *words, patch={"code": code}).fails(60)
     assert f"{name} and saved at step 3" in job.stdout and re.search(r"exitcode *: 75", job.output)
     assert metrics(tmp_path / "out") == []

@@ -11,6 +11,7 @@ import os
 import pickle
 import re
 import shutil
+import warnings
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
@@ -229,6 +230,7 @@ class AtomicWriter(dcp.FileSystemWriter):
         self.temporary = final.with_name(f".{final.name}.tmp")
         super().__init__(self.temporary)
         self.fs = ChecksummedFiles()
+        warnings.filterwarnings("ignore", "TypedStorage is deprecated")  # By torch 2.9's writer.
 
     def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
         with writing(self.final):

@@ -103,7 +103,6 @@ class ShardedSnapshots:
         self.divergence = out.divergence
         self.divergence.recovery_advice = self.recovery_advice
         warnings.filterwarnings("ignore", "torch.distributed is disabled")  # Said of no_dist.
-        warnings.filterwarnings("ignore", "TypedStorage is deprecated")  # By torch 2.9's writer.
 
     def recovery_advice(self) -> str:
         if good := last_good_snapshot(self.out):
