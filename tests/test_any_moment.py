@@ -164,12 +164,12 @@ def ranks_in_main(job):
 
 @pytest.mark.slow
 def test_fifty_kills_and_fifty_signals_at_random_moments(launch, tmp_path):
-    words = [own_task(tmp_path, LONG_EVALUATIONS) / LESSON_4.name, 50, "--lr", 0.01, "--workers", 1]
-    words += ["--save_every_steps", 3, "--out", "out"]
+    script = own_task(tmp_path, LONG_EVALUATIONS) / LESSON_4.name
+    words = ["--lr", 0.01, "--workers", 1, "--save_every_steps", 3, "--out", "out"]
     chance, out, step, places = random.Random(0), tmp_path / "out", 0, []
     for blow in chance.sample(["kill", "signal"], counts=[50, 50], k=100):
         (out / ".snapshot.pt.tmp").unlink(missing_ok=True)
-        job = launch.torchrun(3, *words)
+        job = launch.torchrun(3, script, 10_000, *words)  # More epochs than any machine reaches.
         if blow == "signal" or chance.random() < 0.9:
             until(lambda job=job: len(ranks_in_main(job)) == 3, "the start of main")
         if chance.random() < 0.7:
@@ -191,7 +191,7 @@ def test_fifty_kills_and_fifty_signals_at_random_moments(launch, tmp_path):
         job.kill() if blow == "kill" else job.fails(30)
         saved = snapshot(out) if (out / "snapshot.pt").exists() else {"STEP": 0, "TRAINED": False}
         trained = job.stdout.count("step on rank 0")
-        assert step <= saved["STEP"] < 1250
+        assert step <= saved["STEP"]
         if blow == "signal":
             assert saved["STEP"] == step + trained and re.search(r"exitcode *: 75", job.output), job
         where = (
@@ -203,12 +203,13 @@ def test_fifty_kills_and_fifty_signals_at_random_moments(launch, tmp_path):
         )
         places.append(f"{blow} in {'an evaluation' if saved['TRAINED'] and trained else where}")
         step = saved["STEP"]
-    print(f"By step {step} of 1250:", {place: places.count(place) for place in sorted(places)})
+    print(f"By step {step}:", {place: places.count(place) for place in sorted(places)})
     assert all(
         places.count(f"signal in {where}") >= 3
         for where in ("start-up", "training", "an evaluation")
     )
     assert places.count("kill in a save") >= 3
-    launch.torchrun(3, *words).succeeds()
-    launch.torchrun(3, *words, "--out", "unbroken").succeeds(600)
+    epochs = saved["EPOCHS_RUN"] + 2
+    launch.torchrun(3, script, epochs, *words).succeeds()
+    launch.torchrun(3, script, epochs, *words, "--out", "unbroken").succeeds(600)
     assert_same_run(out, tmp_path / "unbroken")
