@@ -17,7 +17,14 @@ from torch import nn
 from support.data import Data
 from support.reporting import one_cycle
 from support.runtime import Parser, Percent, fraction, require_room_for
-from support.vision import MODELS, add_data_arguments, classify_images, load_images, read_image
+from support.vision import (
+    MODELS,
+    add_data_arguments,
+    channels_last,
+    classify_images,
+    load_images,
+    read_image,
+)
 
 
 def add_arguments(parser: Parser) -> None:
@@ -50,8 +57,7 @@ def build_model(args: Namespace, facts: dict[str, Any]) -> nn.Module:
         MODELS[args.model], facts["shape"], len(facts["classes"]), args.dropout
     )
     require_room_for(build, "Lower --image_size.")
-    # Convolutions and pooling are much faster with each pixel's channels side by side.
-    return build().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return channels_last(build())
 
 
 def build_optimizer(args: Namespace, model: nn.Module) -> torch.optim.Optimizer:

@@ -12,7 +12,7 @@ from torch import nn
 from .data import Batches, to_device
 from .reporting import one_cycle
 from .runtime import Parser, Percent, fraction, require_room_for
-from .vision import MODELS, ImageData, add_data_arguments
+from .vision import MODELS, ImageData, add_data_arguments, channels_last
 
 
 def add_image_arguments(parser: Parser) -> None:
@@ -31,8 +31,7 @@ def add_image_arguments(parser: Parser) -> None:
 def build_model(args: Namespace, shape: Sequence[int], classes: Sequence[str]) -> nn.Module:
     build = functools.partial(MODELS[args.model], shape, len(classes), args.dropout)
     require_room_for(build, "Lower --image_size.")
-    # Convolutions and pooling are much faster with each pixel's channels side by side.
-    return build().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return channels_last(build())
 
 
 def build_optimizer(args: Namespace, parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:

@@ -54,8 +54,12 @@ def is_rank_zero() -> bool:
     return os.getenv("RANK", "0") == "0"
 
 
+def rank_on_node() -> int:
+    return int(os.getenv("LOCAL_RANK", "0"))
+
+
 def is_first_on_node() -> bool:
-    return os.getenv("LOCAL_RANK", "0") == "0"
+    return rank_on_node() == 0
 
 
 def processes_on_node() -> int:
@@ -339,7 +343,7 @@ def torchrun_layout() -> tuple[int, int]:
             "this script needs torchrun to start its processes. "
             "Put `torchrun --standalone --nproc-per-node 2` in place of `python`."
         )
-    return int(os.environ["LOCAL_RANK"]), processes_on_node()
+    return rank_on_node(), processes_on_node()
 
 
 def has_backend(kind: str) -> bool:
@@ -354,18 +358,18 @@ def device_type(name: str, distributed: bool = True) -> str:
     if name == "cpu":
         return "cpu"
     # Without check_available this names what the wheel was built for, even if there is none.
-    found = torch.accelerator.current_accelerator(check_available=True) or CPU
-    if name not in ("auto", found.type):
+    kind = (torch.accelerator.current_accelerator(check_available=True) or CPU).type
+    if name not in ("auto", kind):
         raise UsageError(
-            f"--device {name} is not a type of device on this machine. Use --device {found.type}."
+            f"--device {name} is not a type of device on this machine. Use --device {kind}."
         )
-    if distributed and not has_backend(found.type):
-        problem = f"this PyTorch has no distributed backend for {found.type}"
+    if distributed and not has_backend(kind):
+        problem = f"this PyTorch has no distributed backend for {kind}"
         if name != "auto":
             raise UsageError(f"{problem}. Use --device cpu, or a build that has one.")
         say(f"Using the CPU, because {problem}.")
         return "cpu"
-    return found.type
+    return kind
 
 
 def single_device(name: str) -> torch.device:
@@ -454,11 +458,11 @@ def pin_to_own_cores(device: torch.device) -> None:
 
     gloo's threads inherit this, so an all-reduce wakes them on the core that has just become free.
     """
-    if device.type == "cpu" and sys.platform == "linux":
+    if device == CPU and sys.platform == "linux":
         cores = sorted(os.sched_getaffinity(0))
         threads = torch.get_num_threads()
         if threads * processes_on_node() == len(cores):
-            first = threads * int(os.environ["LOCAL_RANK"])
+            first = threads * rank_on_node()
             os.sched_setaffinity(0, cores[first : first + threads])
 
 
@@ -467,7 +471,7 @@ def seed_from(device: torch.device, *position: int) -> None:
     # Unlike a string's, the hash of integers is the same in every process.
     seed = hash(position) % 2**63
     seed_cpu(seed)
-    if device.type != "cpu":
+    if device != CPU:
         with torch.accelerator.device_index(device.index):  # An RPC thread has no device set.
             torch.get_device_module(device).manual_seed(seed)
 
@@ -618,7 +622,7 @@ def broadcast(value: T, timeout: float, source: int = 0) -> T:
 def once_per_node(work: Callable[[], T], timeout: float) -> T:
     """As `on_every_rank`, but only each node's first rank works. The others get its result."""
     result: Any = on_every_rank(work if is_first_on_node() else lambda: None, timeout)
-    return gather(result, timeout)[dist.get_rank() - int(os.environ["LOCAL_RANK"])]
+    return gather(result, timeout)[dist.get_rank() - rank_on_node()]
 
 
 def on_every_rank(work: Callable[[], T], timeout: float) -> T:

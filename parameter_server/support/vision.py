@@ -333,6 +333,20 @@ def resnet18(shape: Sequence[int], classes: int, dropout: float) -> nn.Module:
 MODELS: dict[str, Callable[..., nn.Module]] = {"cnn": cnn, "mlp": mlp, "resnet18": resnet18}
 
 
+def channels_last(model: Any) -> nn.Module:
+    """Convolutions and pooling are much faster with each pixel's channels side by side."""
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv2d) and layer.in_channels == 1:
+            layer.register_forward_pre_hook(input_as_channels_last)
+    return model.to(memory_format=torch.channels_last)
+
+
+def input_as_channels_last(_layer: nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+    """One channel fits either layout, so cuDNN leaves it, and DDP warns of the gradient's."""
+    (pixels,) = inputs
+    return pixels.to(memory_format=torch.channels_last) if pixels.ndim == 4 else pixels
+
+
 def load_pretrained(model: Any, name: str, source: str) -> None:
     """Into a torchvision ResNet. `source` is "imagenet", a name on the hub, or a file."""
     fix = (
