@@ -7,5 +7,8 @@ here=$(cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)
 source "$here/support/launch.sh"
 
 read_arguments batch_update_server.py "$@"
-[[ $script != local_sgd.py ]] || processes=${processes:-2}
+if [[ $script == local_sgd.py && -z $processes ]]; then
+  processes=$(default_processes)
+  ((processes <= 2)) || processes=2 # The sample is small.
+fi
 launch "${processes:-3}"

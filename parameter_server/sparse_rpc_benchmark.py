@@ -117,6 +117,8 @@ def main(args: Namespace) -> None:
     backend = dist.get_default_backend_for_device(device)
     bound = None if device.type == "cpu" else device
     group = dist.new_group(list(trainer_ranks), timeout, backend, device_id=bound)
+    # These checks are off by default, but PyTorch warns unless they are turned off explicitly.
+    torch.sparse.check_sparse_tensor_invariants.disable()
 
     with watching_peers(args.timeout) as everyone:
         results = RunDirectory(args, {}, writer=rank == 0, results=())

@@ -11,6 +11,7 @@ import signal
 import pytest
 import torch
 
+from ddp_tutorial_series.support.vision import channels_last
 from harness.images import write_folders
 from harness.jobs import (
     HYBRID,
@@ -97,6 +98,25 @@ def test_the_readmes_first_command_fits_the_machine(devices, launch, tmp_path):
     job = launch.command(first[0], ROOT / first[1], *first[2:], **probes).succeeds(900)
     assert f"device sim:0 | backend simccl | world size {devices} |" in job.stdout
     assert metrics(tmp_path / "runs/multigpu_torchrun")[-1]["test_accuracy"] > 0.8
+
+
+@pytest.mark.parametrize(("devices", "trainers"), [(1, 1), (4, 2)])
+@pytest.mark.ci_cases("1-1")
+def test_local_sgd_fits_the_machine(devices, trainers, small, launch):
+    probes = {"simulated": {"devices": devices}, "forked": {}}
+    words = ["local_sgd.py", "--epochs", 1, "--data", small]
+    job = launch.command("bash", ROOT / "parameter_server/run_example.sh", *words, **probes)
+    assert f"device sim:0 | backend simccl | world size {trainers} |" in job.succeeds().stdout
+
+
+def test_one_channel_reaches_a_convolution_as_channels_last():
+    """Or cuDNN gives the weight's gradient other strides than the weight has, and DDP warns."""
+    model = channels_last(torch.nn.Conv2d(1, 4, 3))
+    strides = []
+    model.register_forward_hook(lambda _layer, inputs, _output: strides.append(inputs[0].stride()))
+    model(torch.zeros(2, 1, 5, 5))
+    model(torch.zeros(1, 5, 5))  # With no batch, there is no such layout.
+    assert strides == [(25, 1, 5, 1), (25, 5, 1)]
 
 
 @pytest.mark.parametrize(

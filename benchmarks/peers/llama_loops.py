@@ -57,7 +57,8 @@ def main(args: Namespace, architecture: Architecture, build: Callable[..., Any])
         os.environ.setdefault(variable, LOOPBACK)
     if args.cpu_settings:
         tune_process_for_cpu(device)
-    dist.init_process_group(dist.get_default_backend_for_device(device))
+    bound = None if device.type == "cpu" else device
+    dist.init_process_group(dist.get_default_backend_for_device(device), device_id=bound)
     source = read_config(architecture, args)
     fetch_model(source, args)
     layout = Layout(source, args)

@@ -97,9 +97,7 @@ class DdpSparseRpcTrainer(DdpTrainer):
         def assemble(_: Future) -> torch.Tensor:
             answers = zip(*(call.wait() for call in calls), strict=True)
             rows, means = (torch.cat(parts).to(self.device) for parts in answers)
-            mean = torch.sparse_coo_tensor(
-                rows.unsqueeze(0), means, gradient.shape, check_invariants=False
-            )
+            mean = torch.sparse_coo_tensor(rows.unsqueeze(0), means, gradient.shape)
             self.metrics.add("hook_ms", self.step, now(self.device) - start)
             return mean
 
