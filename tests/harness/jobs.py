@@ -11,6 +11,8 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
+
 from tools.sync_support import FOLDERS as FOLDERS
 from tools.sync_support import WITH_SUPPORT as WITH_SUPPORT
 
@@ -196,7 +198,7 @@ class Launcher:
             "PYTHONPATH": str(ROOT / "tests/probes"),
         }
         if not hardware:
-            self.environment |= {"CUDA_VISIBLE_DEVICES": ""}
+            self.environment |= warm.WITHOUT_GPUS
         self.always_cold = hardware
 
     def command(self, *words, cold=True, env=None, cwd=None, host=None, **probes):
@@ -251,6 +253,5 @@ def all_succeed(jobs):
 
 def listening_addresses(pids):
     """Where these processes accept TCP connections."""
-    table = subprocess.run(["ss", "-Hltnp"], capture_output=True, text=True, check=True).stdout
-    rows = [row for row in table.splitlines() if any(f"pid={pid}," in row for pid in pids)]
-    return {row.split()[3].rsplit(":", 1)[0] for row in rows}
+    connections = [each for each in psutil.net_connections("tcp") if each.pid in pids]
+    return {each.laddr.ip for each in connections if each.status == psutil.CONN_LISTEN}

@@ -14,6 +14,8 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+# Ask NVML, because a fork of a process that has asked CUDA for its devices crashes in init_rpc.
+WITHOUT_GPUS = {"CUDA_VISIBLE_DEVICES": "", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 PRELOAD = [
     "torch._dynamo",
     "torchvision",
@@ -32,7 +34,7 @@ PRELOAD += [
 def start(arguments, environment, cwd, stdout, stderr):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(PRELOAD)
-    with mock.patch.dict(os.environ, OMP_NUM_THREADS="1"):
+    with mock.patch.dict(os.environ, WITHOUT_GPUS, OMP_NUM_THREADS="1"):
         multiprocessing.forkserver.ensure_running()
     process = context.Process(target=run, args=(arguments, environment, cwd, stdout, stderr))
     process.start()
