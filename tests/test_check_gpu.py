@@ -14,7 +14,7 @@ def test_without_an_accelerator_it_fails_and_says_so(launch, tmp_path):
 
 @pytest.mark.exhaustive
 def test_ignored_snapshots_fail_it_and_one_device_is_enough(launch, tmp_path):
-    words = ["--only", "launcher_example/example.py", "resume", "frozen_rank"]
+    words = ["--only", "launcher_example/example.py", "resume", "layout"]
     probes = {"simulated": {"devices": 1}, "patch": {"code": IGNORE_SNAPSHOTS}, "forked": {}}
     launch.command(ROOT / "check_gpu.sh", *words, **probes).fails()
     report = next(tmp_path.glob("runs/gpu-check-*/report.md")).read_text()

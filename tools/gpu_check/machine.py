@@ -15,6 +15,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[2]
 SERIES = ROOT / "ddp_tutorial_series"
 MOST_SECONDS = 300
+AS_ITS_OWN_NODE = Path(__file__).with_name("as_its_own_node.py")
 # Run in another process, so that this one holds no device while the jobs do.
 DESCRIBE = """
 import json, platform, torch, torch.distributed as dist
@@ -116,6 +117,10 @@ class Job:
         require(self.ends(0) == 0, self.cause())
         return self.printed
 
+    def warnings(self) -> list[str]:
+        lines = self.err.read_text(errors="replace").splitlines()
+        return [line for line in lines if re.search(r"\wWarning: ", line)]
+
     def cause(self) -> str:
         lines = re.findall(
             r"^(?:\[rank\d+\]: )?(error: .*|[\w.]*Error: .+)", self.output, re.MULTILINE
@@ -152,13 +157,14 @@ class Machine:
             found[k] for k in ("kind", "backend", "names", "software")
         )
         self.devices = len(self.names)
+        self.ranks = max(2, self.devices)  # With one rank, no collective would send anything.
         self.least_memory = found["least_memory"]
         self.directory = Path.cwd()
         self.jobs: list[Job] = []
 
     def python(self, *words: Any, **variables: str) -> Job:
         threads = {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
-        script = next(word for word in words if isinstance(word, Path))
+        script = next(w for w in words if isinstance(w, Path) and w != AS_ITS_OWN_NODE)
         log = self.directory / f"{len(self.jobs):02}-{script.stem}"
         self.jobs.append(Job(list(words), log, threads | dict(os.environ) | variables))
         return self.jobs[-1]
@@ -166,6 +172,11 @@ class Machine:
     def torchrun(self, processes: int, script: Path, *words: Any, **variables: str) -> Job:
         launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
         return self.python(*launcher, f"--nproc-per-node={processes}", script, *words, **variables)
+
+    def on_devices(self, ranks: int, script: Path, *words: Any, **variables: str) -> Job:
+        """Each rank has its own device, unless there is only one, which they then share."""
+        scripts = [AS_ITS_OWN_NODE, script] if ranks > self.devices else [script]
+        return self.torchrun(ranks, *scripts, *words, "--device", self.kind, **variables)
 
     def metrics(self, out: str) -> list[dict[str, Any]]:
         return [

@@ -2,14 +2,13 @@
 
 import gzip
 import os
-import socket
 import statistics
 import subprocess
 import sys
 
 from tools.run_examples import LLM, Example, has_rpc
 
-from .machine import ROOT, SERIES, Failed, Machine, NotRun, require
+from .machine import ROOT, SERIES, Failed, Job, Machine, NotRun, require
 
 TIMED = ("multigpu", "multigpu_torchrun", "multinode", "multinode_tuned")
 
@@ -35,6 +34,23 @@ def require_packages(folder: str) -> None:
         raise NotRun(f"it needs {folder}/requirements.txt")
 
 
+def launch(example: Example, machine: Machine, words: list[object]) -> Job:
+    script = ROOT / example.folder / example.script
+    name = script.stem
+    device = ["--device", "auto" if name == "chat" else machine.kind]
+    if not example.distributed or name in ("single_gpu", "multigpu"):
+        return machine.python(script, *words, *device)
+    # The first has too small a sample for more ranks, and the second has two roles.
+    if name == "local_sgd" or example.folder == "rnn_rpc":
+        return machine.on_devices(2, script, *words)
+    if example.rpc:  # A server, and its trainers.
+        return machine.torchrun(1 + min(2, machine.devices), script, *words, *device)
+    # Sharing a device would spoil a speed, and the launcher's check refuses it.
+    if name in TIMED or example.folder == "launcher_example":
+        return machine.on_devices(machine.devices, script, *words)
+    return machine.on_devices(machine.ranks, script, *words)
+
+
 def run_example(example: Example, machine: Machine) -> str:
     if example.rpc and not has_rpc():
         raise NotRun("this PyTorch has no RPC")
@@ -44,15 +60,14 @@ def run_example(example: Example, machine: Machine) -> str:
     words: list[object] = [
         out.parents[1] / w if w.startswith("runs/") else w for w in example.words()
     ]
-    words += ["--device", "auto" if name == "chat" else machine.kind]
     words += ["--out", out] if example.distributed and example.folder != "launcher_example" else []
     words += batch_size(machine) if name in ("minimal", *TIMED) else []
     # That beats unigrams already.
     words += ["--epochs", 1] if script == ROOT / "rnn_rpc/main.py" else []
     if example.folder == LLM and example.distributed:
         require_packages(LLM)
-        words += ["--steps", 40, "--global_batch_size", max(16, 4 * machine.devices)]
-        if name in SPLIT_IN_TWO and machine.devices % 2:
+        words += ["--steps", 40, "--global_batch_size", max(16, 4 * machine.ranks)]
+        if name in SPLIT_IN_TWO and machine.ranks % 2:
             words += [SPLIT_IN_TWO[name], 1]
     elif example.folder == LLM and not out.with_name("fsdp").exists():
         raise NotRun("fsdp.py must have run first")
@@ -61,39 +76,7 @@ def run_example(example: Example, machine: Machine) -> str:
         if name == "chat" and not (out.with_name("finetune") / "model").exists():
             raise NotRun("finetune.py must have run first")
 
-    if not example.distributed or name in ("single_gpu", "multigpu"):
-        job = machine.python(script, *words)
-    elif example.folder == "rnn_rpc" and machine.devices == 1:
-        # As two nodes, its two processes both take device 0.
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            address = [
-                "--master-addr=127.0.0.1",
-                f"--master-port={probe.getsockname()[1]}",
-                "--nnodes=2",
-            ]
-        job, server = (
-            machine.python(
-                "-m",
-                "torch.distributed.run",
-                *address,
-                f"--node-rank={node}",
-                script,
-                *words,
-                GLOO_SOCKET_IFNAME="lo",
-            )
-            for node in range(2)
-        )
-        server.succeeds()
-    else:
-        with_a_server = 1 + min(2, machine.devices)
-        counts = {"rnn_rpc": 2, "ddp_rpc": with_a_server, "parameter_server": with_a_server}
-        every_device = (
-            min(2, machine.devices) if name == "local_sgd" else machine.devices
-        )  # The sample is small.
-        job = machine.torchrun(
-            counts[example.folder] if example.rpc else every_device, script, *words
-        )
-
+    job = launch(example, machine, words)
     printed = job.succeeds()
     require(
         not example.distributed or f"{machine.kind}:0" in printed,
@@ -101,6 +84,8 @@ def run_example(example: Example, machine: Machine) -> str:
     )
     passed, result = example.check(out, printed)
     require(passed, result)
+    if warnings := job.warnings():
+        raise Failed(f"warned: {warnings[0][:300]}")
     return result
 
 
