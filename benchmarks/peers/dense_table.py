@@ -1,6 +1,7 @@
 """ddp_rpc/main.py with one change: the remote table has dense gradients."""
 
 from argparse import Namespace
+from unittest import mock
 
 import main as example
 from torch import nn
@@ -15,5 +16,5 @@ def dense_table(rows: int, args: Namespace) -> nn.EmbeddingBag:
 
 
 if __name__ == "__main__":
-    example.build_table = dense_table
+    mock.patch.object(example, "build_table", dense_table).start()
     example.main(example.arguments().parse())

@@ -4,6 +4,7 @@ import functools
 from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import multigpu_torchrun as lesson
 from figures import report, reset_peak, status_mb
@@ -38,7 +39,7 @@ def measured(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 if __name__ == "__main__":
-    task.build_model = build_model
+    mock.patch.object(task, "build_model", build_model).start()
     for name in ("save", "load_newest"):
         setattr(Snapshots, name, measured(getattr(Snapshots, name)))
     lesson.main(args := lesson.arguments().parse())

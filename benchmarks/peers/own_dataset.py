@@ -1,6 +1,7 @@
 """Lesson 3 with one change: an ordinary Dataset in place of the images held in memory."""
 
 from argparse import Namespace
+from unittest import mock
 
 import multigpu_torchrun as lesson
 from common import FACTS, ordinary_datasets
@@ -16,5 +17,5 @@ def load_data(args: Namespace) -> Data:
 if __name__ == "__main__":
     parser = lesson.arguments()
     parser.add_argument("--light", action="store_true")
-    task.load_data = load_data
+    mock.patch.object(task, "load_data", load_data).start()
     lesson.main(parser.parse())

@@ -8,6 +8,7 @@ long read.
 from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
+from unittest import mock
 
 import main as example
 from figures import report, status_mb
@@ -26,6 +27,6 @@ def watched_load(args: Namespace, *more: Any, **options: Any) -> Any:
 
 
 if __name__ == "__main__":
-    example.run_trainer = lambda *_: None
-    example.load_once_a_node = watched_load
+    mock.patch.object(example, "run_trainer", lambda *_: None).start()
+    mock.patch.object(example, "load_once_a_node", watched_load).start()
     example.main(example.arguments().parse())

@@ -3,6 +3,7 @@
 import os
 import time
 from typing import Any
+from unittest import mock
 
 import batch_update_server as example
 
@@ -18,5 +19,5 @@ def load_slowly(*arguments: Any) -> Any:
 
 if __name__ == "__main__":
     if os.environ["RANK"] == "1":
-        example.load_batch = load_slowly
+        mock.patch.object(example, "load_batch", load_slowly).start()
     example.main(example.arguments().parse())
