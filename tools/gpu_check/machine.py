@@ -175,8 +175,10 @@ class Machine:
 
     def on_devices(self, ranks: int, script: Path, *words: Any, **variables: str) -> Job:
         """Each rank has its own device, unless there is only one, which they then share."""
-        scripts = [AS_ITS_OWN_NODE, script] if ranks > self.devices else [script]
-        return self.torchrun(ranks, *scripts, *words, "--device", self.kind, **variables)
+        words += ("--device", self.kind)
+        if ranks > self.devices:
+            return self.torchrun(ranks, AS_ITS_OWN_NODE, script, *words, **variables)
+        return self.torchrun(ranks, script, *words, **variables)
 
     def metrics(self, out: str) -> list[dict[str, Any]]:
         return [
