@@ -1,5 +1,7 @@
 """check_gpu.sh fails when it should. `.ci/run --all` runs all of it on the simulated device."""
 
+import re
+
 import pytest
 
 from harness.jobs import ROOT
@@ -23,6 +25,14 @@ def test_ignored_snapshots_fail_it_and_one_device_is_enough(launch, tmp_path):
         and "1 passed, 1 failed, 1 skipped" in report
     )
     assert "| resume | FAILED | the run on cpu ignored the snapshot |" in report
+
+
+@pytest.mark.exhaustive
+def test_a_warning_fails_a_scripts_row(launch):
+    patch = {"code": "import warnings; warnings.warn('mind the strides')"}
+    probes = {"simulated": {"devices": 1}, "patch": patch, "forked": {}}
+    job = launch.command(ROOT / "check_gpu.sh", "--only", "launcher_example/example.py", **probes)
+    assert re.search(r"\| FAILED \| warned: .*mind the strides", job.fails().stdout)
 
 
 def test_a_job_has_hung_when_it_falls_silent_however_long_it_ran(launch, tmp_path):

@@ -119,6 +119,15 @@ def test_one_channel_reaches_a_convolution_as_channels_last():
     assert strides == [(25, 1, 5, 1), (25, 5, 1)]
 
 
+def test_channels_last_suits_a_convolution_with_two_inputs():
+    class Masked(torch.nn.Conv2d):
+        def forward(self, pixels, mask):
+            return super().forward(pixels * mask)
+
+    pixels = torch.ones(2, 1, 5, 5)
+    assert channels_last(Masked(1, 4, 3))(pixels, pixels).shape == (2, 4, 3, 3)
+
+
 @pytest.mark.parametrize(
     ("words", "batch"),
     [([16], "8"), ([16, "--batch-size=5"], None), ([16, "--data", "x"], None), ([4], None)],

@@ -55,7 +55,7 @@ class InMemory(TensorDataset):
     """Images kept as bytes (N, C, H, W), so that one indexing operation fetches a whole batch."""
 
     def __init__(self, pixels: torch.Tensor, labels: torch.Tensor) -> None:
-        if pixels.dim() == 3:
+        if pixels.ndim == 3:
             pixels = pixels.unsqueeze(1)
         elif pixels.shape[3] <= 4:
             pixels = pixels.permute(0, 3, 1, 2)
@@ -336,13 +336,17 @@ MODELS: dict[str, Callable[..., nn.Module]] = {"cnn": cnn, "mlp": mlp, "resnet18
 def channels_last(model: Any) -> nn.Module:
     """Convolutions and pooling are much faster with each pixel's channels side by side."""
     for layer in model.modules():
-        if isinstance(layer, nn.Conv2d) and layer.in_channels == 1:
+        # Not its subclasses, whose forward may take more than the pixels.
+        if type(layer) is nn.Conv2d and layer.in_channels == 1:
             layer.register_forward_pre_hook(input_as_channels_last)
     return model.to(memory_format=torch.channels_last)
 
 
 def input_as_channels_last(_layer: nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
-    """One channel fits either layout, so cuDNN leaves it, and DDP warns of the gradient's."""
+    """PyTorch does not convert an input of one channel, which is valid in either layout.
+
+    On a GPU, the weight's gradient then has other strides than the weight, and DDP warns.
+    """
     (pixels,) = inputs
     return pixels.to(memory_format=torch.channels_last) if pixels.ndim == 4 else pixels
 

@@ -40,7 +40,7 @@ def launch(example: Example, machine: Machine, words: list[object]) -> Job:
     device = ["--device", "auto" if name == "chat" else machine.kind]
     if not example.distributed or name in ("single_gpu", "multigpu"):
         return machine.python(script, *words, *device)
-    # The first has too small a sample for more ranks, and the second has two roles.
+    # The sample is too small for more ranks of local_sgd.py, and rnn_rpc has just two roles.
     if name == "local_sgd" or example.folder == "rnn_rpc":
         return machine.on_devices(2, script, *words)
     if example.rpc:  # A server, and its trainers.
