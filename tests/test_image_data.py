@@ -1,7 +1,9 @@
 """The forms that --data takes."""
 
+import gzip
 import json
 import shutil
+import tracemalloc
 from argparse import Namespace
 
 import numpy as np
@@ -9,9 +11,10 @@ import pytest
 import torch
 from PIL import Image
 
+from ddp_tutorial_series.support.image_files import read_idx
 from ddp_tutorial_series.support.runtime import UsageError
 from ddp_tutorial_series.support.vision import load_images, read_image
-from harness.images import sample, write_folders, write_idx
+from harness.images import idx_bytes, sample, write_folders, write_idx
 from harness.jobs import LESSON_1, LESSON_3, SERIES
 from harness.results import metrics, weights
 
@@ -28,6 +31,18 @@ def test_idx_layouts(inside, separator, zipped, tmp_path):
     data = load(tmp_path)
     assert np.array_equal(data.train.pixels[:, 0], sample("train")[0][:50])
     assert (data.test.labels.tolist(), data.shape) == (sample("t10k")[1][:7].tolist(), (1, 28, 28))
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress], ids=["plain", "gzipped"])
+def test_an_idx_file_is_in_memory_once(pack, tmp_path):
+    images = np.resize(np.arange(251, dtype=np.uint8), (40_000, 28, 28))
+    (tmp_path / "images").write_bytes(pack(idx_bytes(images)))
+    tracemalloc.start()
+    pixels = read_idx(tmp_path / "images")
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert np.array_equal(pixels, images)
+    assert peak < 1.4 * images.nbytes
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])

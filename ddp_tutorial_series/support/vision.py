@@ -142,11 +142,11 @@ def add_data_arguments(parser: Parser, side: int | None = None) -> None:
 def load_images(args: Namespace) -> ImageData:
     root = Path(args.data or SAMPLE_DATA).expanduser()
     if args.data in DOWNLOADS and not root.exists():
-        return in_memory(*download(args.data))
+        return download(args.data)
     fix = "Give a directory of IDX files or of class folders, or mnist, fashion-mnist or cifar10."
     with as_usage_error(f"read --data {root}", fix):
         if files := find_idx(root):
-            return in_memory(*load_idx(files))
+            return load_idx(files)
         return load_folders(root, args)
 
 
@@ -156,7 +156,7 @@ def in_memory(splits: list[InMemory], classes: list[str]) -> ImageData:
     return ImageData(train, test, classes, train.checksum)
 
 
-def download(name: str) -> tuple[list[InMemory], list[str]]:
+def download(name: str) -> ImageData:
     import torchvision
 
     source = getattr(torchvision.datasets, DOWNLOADS[name])
@@ -171,10 +171,10 @@ def download(name: str) -> tuple[list[InMemory], list[str]]:
         sets = [source(root, train=train, download=True) for train in (True, False)]
         complete.touch()
     splits = [InMemory(torch.as_tensor(each.data), torch.as_tensor(each.targets)) for each in sets]
-    return splits, sets[0].classes
+    return in_memory(splits, sets[0].classes)
 
 
-def load_idx(files: dict[str, Path]) -> tuple[list[InMemory], list[str]]:
+def load_idx(files: dict[str, Path]) -> ImageData:
     """IDX files have only numbers. Names come from classes.txt beside them, one a line."""
     if len(files) < 4:
         raise ValueError("it needs images and labels for both train and t10k")
@@ -200,7 +200,7 @@ def load_idx(files: dict[str, Path]) -> tuple[list[InMemory], list[str]]:
         names = FASHION.split(",")
     if len(names) < count:
         raise ValueError(f"classes.txt names {len(names)} classes of {count}")
-    return splits, names
+    return in_memory(splits, names)
 
 
 def load_folders(root: Path, args: Namespace) -> ImageData:
@@ -275,17 +275,17 @@ def say_what_is_left_out(root: Path, used: list[str]) -> None:
 def require_readable(paths: list[str]) -> None:
     """Decode every file, and list all that fail."""
 
-    def is_readable(path: str) -> bool:
+    def is_unreadable(path: str) -> bool:
         try:
             with open_image(path) as image:
                 image.load()
         except UsageError:
             say(f"cannot read the image {path}")
-            return False
-        return True
+            return True
+        return False
 
     with ThreadPoolExecutor() as pool:
-        failures = list(pool.map(is_readable, paths)).count(False)
+        failures = sum(pool.map(is_unreadable, paths))
     if failures:
         raise UsageError(
             f"{failures} of {len(paths)} images cannot be read, and are listed above. "
@@ -317,7 +317,7 @@ def cnn(shape: Sequence[int], classes: int, dropout: float) -> nn.Module:
         nn.Conv2d(16, 32, 3, padding=1),
         nn.MaxPool2d(2, ceil_mode=True),
         nn.ReLU(),
-        *mlp((32, math.ceil(height / 4), math.ceil(width / 4)), classes, dropout).children(),
+        *mlp((32, math.ceil(height / 4), math.ceil(width / 4)), classes, dropout),
     )
 
 

@@ -131,9 +131,8 @@ def find_idx(root: Path) -> dict[str, Path]:
     inside = [path for path in entries(root) if path.is_dir()]
     sets: dict[Path, dict[str, Path]] = {}
     for folder in filter(Path.is_dir, [root, root / "raw", *(path / "raw" for path in inside)]):
-        for path in reversed(
-            entries(folder)
-        ):  # Of a file and its gzipped twin, the plain one wins.
+        # Of a file and its gzipped twin, the plain one wins.
+        for path in reversed(entries(folder)):
             if match := IDX.fullmatch(path.name):
                 name = f"{match[2]}-{match[3]}".lower().replace("t10k", "test")
                 sets.setdefault(folder / f"{match[1]}*", {})[name] = path
@@ -155,12 +154,16 @@ def read_idx(path: Path) -> torch.Tensor:
         size = math.prod(shape)
         if is_zipped and size > 4 << 30:
             raise UsageError(f"{path} claims {size:,} bytes. Over 4 GiB, unzip it first.")
-        content = file.read(size + 1 if is_zipped else -1)
+        content = bytearray()  # Not bytes, which torch cannot use without a second copy.
+        while block := file.read(1_000_000):
+            content += block
+            if is_zipped and len(content) > size:
+                break
         if not 0 < size == len(content):
             raise ValueError(
                 f"its header claims {size:,} bytes of samples, and it has {len(content):,}"
             )
-    return torch.frombuffer(bytearray(content), dtype=torch.uint8).view(shape)
+    return torch.frombuffer(content, dtype=torch.uint8).view(shape)
 
 
 # Decoding
