@@ -297,7 +297,7 @@ def require_readable(paths: list[str]) -> None:
 # Models. None uses batch normalisation, whose result depends on how ranks split a batch.
 
 
-def mlp(shape: Sequence[int], classes: int, dropout: float) -> nn.Module:
+def mlp(shape: Sequence[int], classes: int, dropout: float) -> nn.Sequential:
     return nn.Sequential(
         nn.Flatten(),
         nn.Linear(math.prod(shape), 128),
