@@ -45,6 +45,14 @@ def test_an_idx_file_is_in_memory_once(pack, tmp_path):
     assert peak < 1.4 * images.nbytes
 
 
+def test_an_idx_file_is_not_unzipped_far_past_its_header(tmp_path):
+    one_image = gzip.compress(idx_bytes(np.zeros((1, 28, 28), np.uint8)))
+    surplus = gzip.compress(bytes(10_000_000))
+    (tmp_path / "images").write_bytes(one_image + surplus + b"fails if it is reached")
+    with pytest.raises(UsageError, match="claims 784 bytes"):
+        read_idx(tmp_path / "images")
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_class_names_however_they_were_saved(encoding, tmp_path):
     names = [f"é {number}" for number in range(10)]

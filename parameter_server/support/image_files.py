@@ -157,7 +157,7 @@ def read_idx(path: Path) -> torch.Tensor:
         content = bytearray()  # Not bytes, which torch cannot use without a second copy.
         while block := file.read(1_000_000):
             content += block
-            if is_zipped and len(content) > size:
+            if is_zipped and len(content) > size:  # A small file can unzip to any size.
                 break
         if not 0 < size == len(content):
             raise ValueError(
